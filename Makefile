@@ -1,0 +1,59 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: serve test test-system lint format bench-engine bench-frontend pins
+
+serve: .venv/serve.stamp
+	$(BIN)/commutator serve $(MODEL) $(ARGS)
+
+test: .venv/dev.stamp
+	$(BIN)/pytest --ignore tests/system $(ARGS)
+
+test-system: .venv/dev.stamp
+	$(BIN)/pytest tests/system $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev.stamp
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench-engine: .venv/serve.stamp
+	$(BIN)/python benchmarks/engine_throughput.py $(ARGS)
+
+bench-frontend: .venv/serve.stamp .peers/dynamo/installed.stamp
+	$(BIN)/python benchmarks/frontend_cpu.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
+
+# torch stays where it is: move its line by hand. It pins its own GPU libraries, which differ by platform.
+pins: $(BIN)/python
+	$(INSTALL) --upgrade --upgrade-strategy eager -e ".[torch,dev]" "$$(grep '^torch==' constraints.txt)"
+	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable \
+		| sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton)'; } > constraints.new
+	mv constraints.new constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(INSTALL) -c constraints.txt -e ".[torch]"
+	touch $@
+
+.venv/dev.stamp: .venv/serve.stamp
+	$(INSTALL) -c constraints.txt -e ".[torch,dev]"
+	touch $@
+
+# Without its declared dependencies, which include engines' tooling that the frontend and the mocker do not use.
+.peers/dynamo/installed.stamp:
+	$(PYTHON) -m venv .peers/dynamo
+	.peers/dynamo/bin/pip install --quiet --no-deps ai-dynamo==1.6.1
+	.peers/dynamo/bin/pip install --quiet ai-dynamo-runtime==1.6.1 aiohttp kubernetes msgspec prometheus-client \
+		pyzmq redis tqdm transformers zstandard
+	touch $@

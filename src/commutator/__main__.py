@@ -1,0 +1,3 @@
+from commutator.cli.main import main
+
+main()

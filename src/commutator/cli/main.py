@@ -1,0 +1,44 @@
+"""The `commutator` command."""
+
+import argparse
+import os
+import sys
+from importlib.metadata import version
+
+from commutator.cli.interpret import interpret
+from commutator.launch.process import set_up_process
+from commutator.launch.run import Launch
+from commutator.protocol.errors import SetupError
+
+_COMMANDS = {
+    "serve": "serve a model over the OpenAI API",
+    "run": "join any input to any engine",
+}
+
+
+def _choose_command(arguments: list[str]) -> str:
+    parser = argparse.ArgumentParser(
+        prog="commutator",
+        description="A distributed LLM inference server. Try: commutator serve HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
+    parser.add_argument("--version", action="version", version=f"commutator {version('commutator')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return str(parser.parse_args(arguments[:1] or ["--help"]).command)
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    command = _choose_command(arguments)
+    set_up_process()
+    try:
+        sys.exit(Launch(interpret(command, arguments[1:])).run())
+    except SetupError as error:
+        sys.exit(f"commutator: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader of our output has all it wants, as `head` does. Python would flush into the pipe once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

@@ -1,0 +1,78 @@
+"""The commands and their flags."""
+
+import argparse
+
+from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_int
+from commutator.router.router import RouterMode
+
+DEFAULT_HTTP_HOST = "127.0.0.1"
+DEFAULT_HTTP_PORT = 8000
+
+_RUN_HELP = """\
+inputs:
+  in=text                chat in the terminal (the default on a terminal)
+  in=stdin               answer the prompt on standard input (the default when piped)
+  in=http                serve the OpenAI API
+  in=batch:FILE          answer each line of a JSON Lines file
+  in=dyn://NS.COMP.NAME  be a worker for frontends that run elsewhere
+
+engines:
+  out=torch              the built-in engine (the default)
+  out=sim                its scheduler, with simulated timing and no weights
+  out=echo_core          answer with the templated prompt
+  out=echo_full          answer with the last message; needs no model
+  out=pytok:FILE         your own Python engine, on token ids
+  out=pystr:FILE         your own Python engine, on OpenAI requests; needs no model
+  out=dyn                every discovered model
+  out=dyn://NS.COMP.NAME the workers of one endpoint
+"""
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text} is not a port from 0 to 65535")
+    return int(text)
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    """Flags default to None, so that one given where it has no effect can be refused."""
+    words = "MODEL" if command == "serve" else "[in=INPUT] [out=ENGINE] [MODEL]"
+    parser = argparse.ArgumentParser(
+        prog=f"commutator {command}",
+        usage=f"%(prog)s {words} [options] [-- ENGINE ARGUMENTS]",
+        description="MODEL is a Hugging Face id or a folder."
+        + (" `serve` is short for `run in=http`." if command == "serve" else ""),
+        epilog=_RUN_HELP if command == "run" else _RUN_HELP[_RUN_HELP.index("engines:") :],
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+
+    add = parser.add_argument_group("model").add_argument
+    add("--model-path", metavar="MODEL", help="another way to give MODEL")
+    add("--model-name", metavar="NAME", help="the name that clients use (default: the id, or the folder's name)")
+    add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto is float32 on a CPU")
+    add("--context-length", type=positive_int, metavar="N", help="prompt plus answer (default: the model's own)")
+    add("--kv-cache-block-size", type=positive_int, metavar="N", help=f"in tokens (default: {DEFAULT_BLOCK_SIZE})")
+
+    add = parser.add_argument_group("frontend").add_argument
+    add("--http-host", metavar="HOST", help=f"default: {DEFAULT_HTTP_HOST}")
+    add("--http-port", type=_port, metavar="PORT", help=f"default: {DEFAULT_HTTP_PORT}; 0 picks a free one")
+    add("--router-mode", choices=[mode.value for mode in RouterMode], help="default: kv")
+
+    add = parser.add_argument_group("workers").add_argument
+    add("--workers", type=positive_int, metavar="N", help="worker processes to start and supervise (default: 1)")
+    add("--gpus-per-worker", type=_count, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
+    add("--worker-port", type=_port, metavar="PORT", help="the first worker's port (default: any free one)")
+
+    add = parser.add_argument_group("discovery").add_argument
+    add("--namespace", metavar="NAME", help="share workers under this name (default: they are private to this command)")
+    add("--discovery", metavar="memory|file:DIR", help="default: a folder in the system's temporary directory")
+    return parser

@@ -1,0 +1,160 @@
+"""The loop that the built-in engine and the simulated one share: plan a step, run it, hand out its tokens."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
+from commutator.protocol.channel import Channel
+from commutator.protocol.engine import EngineLimits, KvSink, TokenEngine
+from commutator.protocol.errors import Fault, RequestError, SetupError, invalid
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import FinishReason, Logprobs, TokenIds, TokenOutput, TokenRequest, unpack_tokens
+from commutator.scheduling.scheduler import Scheduler, Sequence, Step
+
+log = logging.getLogger(__name__)
+
+# A batch cannot wait for one reader. One that falls this far behind loses its stream.
+MAX_UNREAD_OUTPUTS = 4096
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job(Sequence):
+    request: TokenRequest
+    # The prompt, then everything generated.
+    tokens: TokenIds
+    seed: int
+    ending_ids: frozenset[int]
+    outputs: Channel[TokenOutput]
+    answered: bool = False
+
+    @property
+    def generated_count(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
+
+
+class Sample(NamedTuple):
+    token_id: int
+    logprobs: Logprobs | None = None
+
+
+class Runner(Protocol):
+    def check(self, request: TokenRequest) -> None:
+        """Raise RequestError for a request that this runner cannot honour."""
+
+    async def run(self, step: Step[Job]) -> list[Sample]:
+        """One sample for each chunk that samples, in order. Must not block the event loop."""
+
+
+def add_scheduler_arguments(parser: EngineArguments) -> None:
+    parser.add_argument("--kv-cache-blocks", type=positive_int, metavar="N")
+    parser.add_argument("--max-sequences", type=positive_int, metavar="N", default=256)
+    parser.add_argument("--max-step-tokens", type=positive_int, metavar="N")
+
+
+def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
+    """The context length to serve: one sequence must fit in the cache."""
+    wanted, capacity = spec.folder.context_length(spec.context_length), scheduler.capacity_tokens
+    if wanted > capacity:
+        if spec.context_length:
+            raise SetupError(
+                f"--context-length {wanted} does not fit: the KV cache holds {capacity} tokens. "
+                "Lower it, or ask for a larger cache with `-- --kv-cache-blocks N`."
+            )
+        log.warning("The KV cache holds %d tokens, so the context length is cut to that from %d.", capacity, wanted)
+    return min(wanted, capacity)
+
+
+class BatchingEngine(TokenEngine):
+    def __init__(self, scheduler: Scheduler[Job], runner: Runner, *, context_length: int, vocab_size: int) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.limits = EngineLimits(context_length, scheduler.block_size, scheduler.max_sequences)
+        self._context_length = context_length
+        self._vocab_size = vocab_size
+        self._jobs: set[Job] = set()
+        self._changed = asyncio.Event()
+        self._death: RequestError | None = None
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        if self._death:
+            raise self._death
+        job = self._make_job(request)
+        if job.length >= job.max_length:
+            yield TokenOutput([], "length")
+            return
+        self._jobs.add(job)
+        self.scheduler.add(job)
+        self._changed.set()
+        try:
+            async for output in job.outputs:
+                yield output
+        finally:
+            self._finish(job)
+
+    async def run(self, kv: KvSink) -> None:
+        try:
+            while True:
+                self._changed.clear()
+                step = self.scheduler.plan()
+                if not step.chunks:
+                    await self._changed.wait()
+                    continue
+                samples = await self.runner.run(step)
+                # Events before outputs: a router knows of a prefix by the time its client can ask the next question.
+                kv.update(*self.scheduler.pool.take_events())
+                for chunk, sample in zip((chunk for chunk in step.chunks if chunk.samples), samples, strict=True):
+                    self._deliver(chunk.sequence, sample)
+        except BaseException as error:
+            cause = f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "it was shut down"
+            self._death = RequestError(Fault.UNAVAILABLE, f"The engine stopped: {cause}")
+            for job in self._jobs:
+                job.outputs.close(self._death)
+            raise
+
+    def _make_job(self, request: TokenRequest) -> Job:
+        """A request that would break a step must be refused here, since the step is everyone's."""
+        tokens = unpack_tokens(request.prompt + request.generated)
+        if not 0 < request.prompt_length < self._context_length:
+            raise invalid(f"The prompt must have between 1 and {self._context_length - 1} tokens.", "prompt")
+        other_ids = [*(request.sampling.logit_bias or ()), *request.stopping.ending_ids()]
+        if max(tokens) >= self._vocab_size or not all(0 <= token < self._vocab_size for token in other_ids):
+            raise invalid(f"Token ids must be between 0 and {self._vocab_size - 1}.")
+        self.runner.check(request)
+        return Job(
+            length=len(tokens),
+            max_length=min(request.prompt_length + request.stopping.max_tokens, self._context_length),
+            hashes=extend_block_hashes([], tokens, self.scheduler.block_size, request.salt, request.media),
+            request=request,
+            tokens=tokens,
+            seed=secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed,
+            ending_ids=request.stopping.ending_ids(),
+            outputs=Channel(MAX_UNREAD_OUTPUTS),
+        )
+
+    def _deliver(self, job: Job, sample: Sample) -> None:
+        request = job.request
+        job.tokens.append(sample.token_id)
+        if len(job.tokens) % self.scheduler.block_size == 0:
+            extend_block_hashes(job.hashes, job.tokens, self.scheduler.block_size, request.salt, request.media)
+        reason: FinishReason | None = None
+        if sample.token_id in job.ending_ids and job.generated_count > request.stopping.min_tokens:
+            reason = "stop"
+        elif len(job.tokens) >= job.max_length:
+            reason = "length"
+        output = TokenOutput([sample.token_id], reason, [sample.logprobs] if sample.logprobs else None)
+        if not job.answered:
+            job.answered = True
+            output.cached_tokens = min(job.cached_tokens or 0, request.prompt_length)
+        if not job.outputs.put(output) or reason:
+            self._finish(job)
+
+    def _finish(self, job: Job) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+            job.outputs.close()
+            self.scheduler.finish(job)
+            self._changed.set()

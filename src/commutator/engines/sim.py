@@ -1,0 +1,81 @@
+"""`out=sim`: the real scheduler and block pool, with a timing formula in place of a model."""
+
+import asyncio
+import re
+import time
+
+from xxhash import xxh3_64_intdigest
+
+from commutator.engines.batching import BatchingEngine, Job, Sample, add_scheduler_arguments, fit_context
+from commutator.engines.spec import EngineArguments, EngineSpec, positive_float
+from commutator.model.detokenizer import Vocabulary
+from commutator.model.folder import ModelFolder
+from commutator.protocol.errors import unsupported
+from commutator.protocol.messages import TokenRequest
+from commutator.scheduling.block_pool import BlockPool
+from commutator.scheduling.scheduler import Scheduler, Step
+from commutator.scheduling.timing import step_ms
+
+_CACHE_TOKENS = 1 << 20
+_STEP_TOKENS = 8192
+_WORDS = 1024
+_WORD = re.compile(rb" [a-z]{2,}")
+# Timers fire late. Lateness up to this is made up in the next step, so that it does not add up.
+_MAX_CATCH_UP_S = 0.003
+
+
+def load(spec: EngineSpec) -> BatchingEngine:
+    parser = EngineArguments(spec)
+    add_scheduler_arguments(parser)
+    parser.add_argument("--speedup", type=positive_float, metavar="FACTOR", default=1.0)
+    options = parser.parse_args(spec.arguments)
+    scheduler: Scheduler[Job] = Scheduler(
+        blocks=options.kv_cache_blocks or -(-_CACHE_TOKENS // spec.block_size),
+        block_size=spec.block_size,
+        max_sequences=options.max_sequences,
+        max_step_tokens=options.max_step_tokens or _STEP_TOKENS,
+    )
+    return BatchingEngine(
+        scheduler,
+        SimRunner(scheduler.pool, _word_ids(spec.folder), options.speedup),
+        context_length=fit_context(spec, scheduler),
+        vocab_size=spec.folder.vocab_size,
+    )
+
+
+def _word_ids(folder: ModelFolder) -> list[int]:
+    """Tokens that are whole words, so that each one is one visible piece of text and none ends the answer."""
+    vocabulary = Vocabulary(folder.tokenizer)
+    words: list[int] = []
+    for token_id in range(folder.vocab_size):
+        if _WORD.fullmatch(vocabulary.bytes_of(token_id)):
+            words.append(token_id)
+            if len(words) == _WORDS:
+                break
+    return words or list(range(folder.vocab_size))
+
+
+class SimRunner:
+    """A token depends only on the tokens just before it and its position, so every worker gives the same answer."""
+
+    def __init__(self, pool: BlockPool, word_ids: list[int], speedup: float) -> None:
+        self._pool = pool
+        self._word_ids = word_ids
+        self._speedup = speedup
+        self._step_end_s = 0.0
+
+    def check(self, request: TokenRequest) -> None:
+        if request.logprobs is not None:
+            raise unsupported("logprobs", "out=sim has no model to give probabilities")
+
+    async def run(self, step: Step[Job]) -> list[Sample]:
+        now_s = time.monotonic()
+        start_s = self._step_end_s if now_s - self._step_end_s < _MAX_CATCH_UP_S else now_s
+        self._step_end_s = start_s + step_ms(step, self._pool) / 1000 / self._speedup
+        samples = [self._next_word(chunk.sequence) for chunk in step.chunks if chunk.samples]
+        await asyncio.sleep(max(0.0, self._step_end_s - time.monotonic()))
+        return samples
+
+    def _next_word(self, job: Job) -> Sample:
+        choice = xxh3_64_intdigest(job.tokens[-32:].tobytes(), len(job.tokens))
+        return Sample(self._word_ids[choice % len(self._word_ids)])

@@ -1,0 +1,1 @@
+"""The built-in engine: transformers' model definitions with paged attention plugged in."""

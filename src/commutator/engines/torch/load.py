@@ -1,0 +1,142 @@
+"""Builds the built-in engine from a model's folder."""
+
+import argparse
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from commutator.engines.batching import BatchingEngine, Job, fit_context
+from commutator.engines.spec import EngineSpec
+from commutator.engines.torch.attention import IMPLEMENTATION, CacheShape, KvCache
+from commutator.engines.torch.memory import MAX_HOST_CACHE_BYTES, MemoryPlan, host_memory_bytes
+from commutator.engines.torch.model import PagedModel
+from commutator.engines.torch.packed_linear import pack_linear_layers
+from commutator.engines.torch.runner import TorchRunner
+from commutator.engines.torch.support import parse_options
+from commutator.protocol.errors import SetupError
+from commutator.scheduling.scheduler import Scheduler
+
+# On a CPU a longer step gains no speed, and stalls the streams that are decoding.
+_STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+_RUNTIME_BYTES = 768 << 20
+# A layer's widest activations, as a multiple of the hidden size.
+_ACTIVATION_WIDTHS = 24
+
+
+def load(spec: EngineSpec) -> BatchingEngine:
+    options = parse_options(spec)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    device = _device(options.device)
+    options.max_step_tokens = options.max_step_tokens or _STEP_TOKENS[device.type]
+    config = AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=False)
+    dtype = _dtype(spec.dtype, config, device)
+    heads = config.num_attention_heads
+    shape = CacheShape(
+        config.num_hidden_layers,
+        getattr(config, "num_key_value_heads", None) or heads,
+        getattr(config, "head_dim", None) or config.hidden_size // heads,
+    )
+    context_length = spec.folder.context_length(spec.context_length)
+    blocks = _memory_plan(spec, options, config, shape, dtype, device).cache_blocks(
+        options.kv_cache_blocks, MAX_HOST_CACHE_BYTES if device.type == "cpu" else None
+    )
+    if not options.kv_cache_blocks:
+        blocks = min(blocks, options.max_sequences * -(-context_length // spec.block_size))
+    scheduler: Scheduler[Job] = Scheduler(
+        blocks=blocks,
+        block_size=spec.block_size,
+        max_sequences=options.max_sequences,
+        max_step_tokens=options.max_step_tokens,
+    )
+    context_length = fit_context(spec, scheduler)
+    model = _load_weights(spec, config, dtype, device)
+    cache = _allocate(shape, blocks, spec.block_size, dtype, device)
+    runner = TorchRunner(PagedModel(model, cache))
+    return BatchingEngine(scheduler, runner, context_length=context_length, vocab_size=config.vocab_size)
+
+
+def _device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise SetupError("--device cuda was given, but torch sees no GPU. Check the driver and torch's build.")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    if config.dtype == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float16
+    return torch.bfloat16
+
+
+def _memory_plan(
+    spec: EngineSpec,
+    options: argparse.Namespace,
+    config: Any,
+    shape: CacheShape,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> MemoryPlan:
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    if device.type == "cuda":
+        share_bytes = torch.cuda.get_device_properties(device).total_memory * spec.gpu_memory_share
+    else:
+        share_bytes = host_memory_bytes() * spec.host_memory_share
+    activations = options.max_step_tokens * config.hidden_size * _ACTIVATION_WIDTHS * dtype.itemsize
+    # Three float32 copies at most: the model's, the sampler's and a temporary.
+    logits = 3 * 4 * options.max_sequences * config.vocab_size
+    return MemoryPlan(
+        device="GPU" if device.type == "cuda" else "host",
+        share_bytes=int(share_bytes),
+        weight_bytes=parameters * dtype.itemsize,
+        working_bytes=_RUNTIME_BYTES + activations + logits,
+        block_bytes=shape.bytes_per_token(dtype) * spec.block_size,
+    )
+
+
+def _load_weights(spec: EngineSpec, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            spec.folder.path,
+            config=config,
+            dtype=dtype,
+            attn_implementation=IMPLEMENTATION,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        model, report = loaded
+        model.to(device).eval()
+    except torch.OutOfMemoryError as error:
+        raise _gpu_in_use("weights") from error
+    except Exception as error:
+        raise SetupError(f"Cannot load the weights in {spec.folder.path}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, and the model would answer nonsense.
+        raise SetupError(
+            f"The weights in {spec.folder.path} lack {len(missing)} tensors, such as {missing[0]}. "
+            "Check that they belong to this config.json."
+        )
+    if device.type == "cpu" and dtype == torch.float32:
+        pack_linear_layers(model)
+    return model
+
+
+def _allocate(shape: CacheShape, blocks: int, block_size: int, dtype: torch.dtype, device: torch.device) -> KvCache:
+    try:
+        return KvCache(shape, blocks, block_size, dtype, device)
+    except torch.OutOfMemoryError as error:
+        raise _gpu_in_use("KV cache") from error
+
+
+def _gpu_in_use(what: str) -> SetupError:
+    return SetupError(
+        f"The GPU has no room for the {what}, because another program uses it. Stop that program, "
+        "choose a GPU with CUDA_VISIBLE_DEVICES, or ask for a smaller cache with `-- --kv-cache-blocks N`."
+    )

@@ -1,0 +1,56 @@
+"""One forward pass over a packed batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commutator.engines.torch.attention import KvCache, PagedBatch, Span
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One sequence's part in a step."""
+
+    span: Span
+    token_ids: Sequence[int]
+    wants_logits: bool
+    # (position in the sequence, rows): these replace the embeddings of the ids there. They may reach past the span.
+    embeddings: Sequence[tuple[int, Tensor]] = ()
+
+
+class PagedModel:
+    def __init__(self, model: Any, cache: KvCache) -> None:
+        self._model = model
+        self._cache = cache
+
+    @torch.inference_mode()
+    def forward(self, pieces: list[Piece]) -> Tensor:
+        """The logits after the last token of each piece that wants them."""
+        device = self._cache.device
+        token_ids = torch.tensor([token for piece in pieces for token in piece.token_ids], device=device)
+        positions = torch.cat([torch.arange(piece.span.start, piece.span.end) for piece in pieces])
+        inputs = self._model.get_input_embeddings()(token_ids)
+        last_rows = []
+        row = 0
+        for piece in pieces:
+            span = piece.span
+            for offset, embeddings in piece.embeddings:
+                first, last = max(offset, span.start), min(offset + len(embeddings), span.end)
+                if first < last:
+                    shift = row - span.start
+                    inputs[first + shift : last + shift] = embeddings[first - offset : last - offset]
+            row += span.end - span.start
+            if piece.wants_logits:
+                last_rows.append(row - 1)
+        output = self._model(
+            inputs_embeds=inputs[None],
+            position_ids=positions[None].to(device),
+            use_cache=False,
+            logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=device),
+            paged_batch=PagedBatch([piece.span for piece in pieces], self._cache),
+        )
+        logits: Tensor = output.logits[0]
+        return logits

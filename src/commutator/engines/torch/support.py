@@ -1,0 +1,53 @@
+"""What the built-in engine refuses, decided from the config alone: before torch loads or weights are downloaded."""
+
+import argparse
+from importlib.util import find_spec
+
+from commutator.engines.batching import add_scheduler_arguments
+from commutator.engines.spec import EngineArguments, EngineSpec
+from commutator.model.folder import ModelFolder
+from commutator.protocol.errors import SetupError, missing_extra
+
+# Each of these is tested against transformers' `generate`. Others may need more than plain causal attention.
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "opt")
+# `longrope` changes the encoding of earlier positions once a sequence grows long, which a cache cannot follow.
+# `dynamic` does so only past the model's context length.
+_ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3")
+USE_VLLM = "That is a job for out=vllm, which this version does not have yet."
+
+
+def parse_options(spec: EngineSpec) -> argparse.Namespace:
+    parser = EngineArguments(spec)
+    add_scheduler_arguments(parser)
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    return parser.parse_args(spec.arguments)
+
+
+def prepare(spec: EngineSpec) -> None:
+    parse_options(spec)
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise missing_extra("The built-in engine (out=torch)", "torch")
+    if not spec.folder.config:
+        raise SetupError(f"{spec.folder.path} has no config.json. Pass the folder of a transformers model.")
+    if reason := _refusal(spec.folder):
+        raise SetupError(f"The built-in engine cannot run {spec.model_name}: {reason}. {USE_VLLM}")
+    assert spec.source is not None
+    spec.source.fetch_weights()
+
+
+def _refusal(folder: ModelFolder) -> str | None:
+    config = folder.config
+    if config.get("model_type") not in MODEL_TYPES:
+        return f"its architecture is {config.get('model_type')!r}, not one of {', '.join(MODEL_TYPES)}"
+    for name in config.get("architectures") or []:
+        if not name.endswith(("ForCausalLM", "LMHeadModel")):
+            return f"it is a {name}, which does not generate text"
+    if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+        return "it brings its own model code"
+    if quantization := config.get("quantization_config"):
+        return f"its weights are quantized ({quantization.get('quant_method', 'by an unnamed method')})"
+    if folder.rope["rope_type"] not in _ROPE_TYPES:
+        return f"it uses {folder.rope['rope_type']!r} rotary scaling"
+    if config.get("add_cross_attention") or config.get("is_causal") is False:
+        return "its attention is not plain causal self-attention"
+    return None

@@ -1,0 +1,1 @@
+"""The inputs: HTTP, a terminal, a pipe and batch files."""

@@ -1,0 +1,60 @@
+"""Gathers a generation's deltas into whole answers."""
+
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+from commutator.pipeline.generation import Generation, TokenLogprobs
+
+# Fields of a streamed tool call that arrive whole, and may be repeated.
+_WHOLE_FIELDS = ("id", "type", "name")
+
+
+@dataclass(slots=True)
+class Answer:
+    pieces: list[str] = field(default_factory=list)
+    finish_reason: str | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+async def gather(generation: Generation) -> list[Answer]:
+    answers = [Answer() for _ in range(generation.choices)]
+    async with aclosing(generation.deltas) as deltas:
+        async for delta in deltas:
+            answer = answers[delta.index]
+            answer.pieces.append(delta.text)
+            answer.finish_reason = delta.finish_reason
+            if delta.logprobs:
+                answer.logprobs = answer.logprobs or []
+                answer.logprobs += delta.logprobs
+            if delta.extra:
+                _accumulate(answer.extra, delta.extra)
+    return answers
+
+
+def _accumulate(whole: dict[str, Any], part: dict[str, Any]) -> None:
+    """As OpenAI's clients join deltas: text is appended, and list entries with the same `index` are one entry."""
+    for name, value in part.items():
+        if isinstance(value, str) and isinstance(whole.get(name), str) and name not in _WHOLE_FIELDS:
+            whole[name] += value
+        elif isinstance(value, dict) and isinstance(whole.get(name), dict):
+            _accumulate(whole[name], value)
+        elif isinstance(value, list) and isinstance(whole.setdefault(name, []), list):
+            for entry in value:
+                _accumulate_entry(whole[name], entry)
+        elif value or name not in whole:
+            whole[name] = value
+
+
+def _accumulate_entry(entries: list[Any], entry: Any) -> None:
+    if isinstance(entry, dict) and "index" in entry:
+        for earlier in entries:
+            if isinstance(earlier, dict) and earlier.get("index") == entry["index"]:
+                _accumulate(earlier, entry)
+                return
+    entries.append(entry)

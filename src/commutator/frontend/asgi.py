@@ -1,0 +1,77 @@
+"""Just enough ASGI for a JSON API. No framework, because its layers would run for every token."""
+
+import asyncio
+import codecs
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import msgspec
+
+from commutator.protocol.errors import Fault, RequestError, invalid
+
+Scope: TypeAlias = dict[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
+Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
+
+MAX_BODY_BYTES = 32 << 20
+BODY_TIMEOUT_S = 60.0
+
+
+class ClientGone(Exception):
+    """Nobody is left to answer."""
+
+
+async def read_json(receive: Receive) -> Any:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            more = True
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientGone
+                body += message["body"]
+                if len(body) > MAX_BODY_BYTES:
+                    raise RequestError(Fault.TOO_LARGE, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+                more = message["more_body"]
+    except TimeoutError:
+        raise RequestError(Fault.SLOW_CONSUMER, f"The request body took over {BODY_TIMEOUT_S:.0f} s.") from None
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise invalid("The request body is UTF-16. Send it as UTF-8.")
+    try:
+        return msgspec.json.decode(body[3:] if body.startswith(codecs.BOM_UTF8) else body)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise invalid("The request body is nested too deeply.") from None
+
+
+async def send_json(send: Send, status: int, value: Any, headers: Headers = ()) -> None:
+    body = msgspec.json.encode(value)
+    own_headers = ((b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": status, "headers": own_headers + headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+@contextmanager
+def cancel_on_disconnect(receive: Receive) -> Iterator[None]:
+    """Turns a client's leaving into ClientGone in the block, whatever it is waiting for. Use after the body is read."""
+    task = asyncio.current_task()
+    assert task is not None
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    except asyncio.CancelledError:
+        if watcher.done() and task.uncancel() == 0:
+            raise ClientGone from None
+        raise
+    finally:
+        watcher.cancel()

@@ -1,0 +1,147 @@
+"""`in=batch:FILE`: answers every line of a JSON Lines file."""
+
+import asyncio
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from commutator.frontend.answers import gather
+from commutator.frontend.prompting import ask, encoding_of
+from commutator.pipeline.catalog import Catalog
+from commutator.protocol.errors import RequestError, SetupError, invalid, unsupported
+
+log = logging.getLogger(__name__)
+
+OUTPUT_NAME = "output.jsonl"
+_CONCURRENT_LINES = 1024
+# Results wait in memory for the lines before them.
+_MAX_LINES_AHEAD = 8192
+_RETRY_FOR_S = 120.0
+_MAX_ATTEMPTS = 3
+_EXAMPLE = '{"text": "your prompt"}'
+
+
+class BatchJob:
+    """Made before any model loads, so that a mistake in the paths costs no wait."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._output = path.parent / OUTPUT_NAME
+        if not path.is_file():
+            raise SetupError(f"There is no file {path}. Pass a JSON Lines file, each line like {_EXAMPLE}.")
+        try:
+            self._total = sum(1 for _ in self._lines())
+        except OSError as error:
+            raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+        except UnicodeError as error:
+            raise SetupError(f"{path} is damaged UTF-16 or UTF-32: {error}. Save it as UTF-8.") from error
+        if self._total == 0:
+            raise SetupError(f"{path} is empty. Give it one JSON object a line, like {_EXAMPLE}.")
+        if self._output.exists():
+            raise SetupError(f"{self._output} exists, and would be overwritten. Move it or delete it first.")
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        with self._path.open("rb") as file:
+            encoding = encoding_of(file.read(4))
+        # Bad bytes are kept, so that they fail their own line only.
+        with self._path.open(encoding=encoding, errors="surrogateescape") as file:
+            # Files that were joined with `cat` have byte-order marks in the middle.
+            lines = (line.strip().lstrip("\ufeff") for line in file)
+            yield from ((number, line) for number, line in enumerate(lines, 1) if line)
+
+    async def run(self, catalog: Catalog, model: str) -> int:
+        """Returns the exit status: 1 if any line failed."""
+        # Imported here, so that a server does not pay for it.
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(file=sys.stderr))
+        bar = progress.add_task("Answering", total=self._total)
+        places = asyncio.Semaphore(_CONCURRENT_LINES)
+        in_order: asyncio.Queue[asyncio.Task[bytes | None] | None] = asyncio.Queue(_MAX_LINES_AHEAD)
+
+        async def answer(number: int, line: str) -> bytes | None:
+            try:
+                return msgspec.json.encode({"line": number, **await _answer(catalog, model, _parse(line))})
+            except RequestError as error:
+                progress.console.out(f"{self._path}, line {number}: {error}", highlight=False)
+                return None
+            finally:
+                places.release()
+                progress.advance(bar)
+
+        async def start_all(tasks: asyncio.TaskGroup) -> None:
+            for number, line in self._lines():
+                await places.acquire()
+                await in_order.put(tasks.create_task(answer(number, line)))
+            await in_order.put(None)
+
+        written = 0
+        try:
+            with self._output.open("xb") as output, progress:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(start_all(tasks))
+                    while task := await in_order.get():
+                        if result := await task:
+                            output.write(result + b"\n")
+                            output.flush()
+                            written += 1
+        except* OSError as errors:
+            raise SetupError(f"Cannot write {self._output}: {errors.exceptions[0]}") from errors
+        finally:
+            log.info("%d of %d lines are answered in %s.", written, self._total, self._output)
+        return 0 if written == self._total else 1
+
+
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        entry = json.loads(line)
+        # Finds bytes that were not UTF-8, and escapes of half a character.
+        msgspec.json.encode(entry)
+    except UnicodeError:
+        raise invalid("It is not valid UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        hint = "Save the file as UTF-8." if "\0" in line else f"Write one object a line, like {_EXAMPLE}."
+        raise invalid(f"It is not valid JSON at column {error.colno}: {error.msg}. {hint}") from None
+    except (ValueError, RecursionError):
+        raise invalid("It is nested too deeply, or holds too long a number.") from None
+    if not isinstance(entry, dict) or not isinstance(entry.get("text"), str):
+        raise invalid(f"It must be an object with a `text` string, like {_EXAMPLE}.")
+    if entry.get("n") not in (None, 1):
+        raise unsupported("n", "a line has one answer. Repeat the line")
+    return entry
+
+
+async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """A line whose worker was lost is tried again once there is another."""
+    attempts = 0
+    while True:
+        attempts += 1
+        started_s = time.monotonic()
+        try:
+            generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
+            (answer,) = await gather(generation)
+            break
+        except RequestError as error:
+            if not error.fault.retryable or attempts == _MAX_ATTEMPTS:
+                raise
+            try:
+                async with asyncio.timeout(_RETRY_FOR_S):
+                    await asyncio.sleep(0.5)
+                    await catalog.wait_until(lambda: model in catalog.models)
+            except TimeoutError:
+                raise error from None
+    return {
+        "text": entry["text"],
+        "response": answer.text,
+        "finish_reason": answer.finish_reason,
+        "tokens_in": generation.usage.prompt_tokens,
+        "tokens_out": generation.usage.completion_tokens,
+        "elapsed_ms": round((time.monotonic() - started_s) * 1000),
+    }

@@ -1,0 +1,1 @@
+"""Joins an input to an engine, and supervises worker processes."""

@@ -1,0 +1,75 @@
+"""A supervised worker process. Its arguments are a lifeline, a report file and a WorkerConfig as JSON."""
+
+import fcntl
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from commutator.engines.registry import load_engine
+from commutator.engines.spec import EngineSpec
+from commutator.launch.process import Signals, set_up_process
+from commutator.protocol.engine import Engine
+from commutator.protocol.errors import SetupError
+from commutator.runtime.address import Endpoint
+from commutator.runtime.discovery import open_store
+from commutator.runtime.runtime import Runtime
+from commutator.worker.worker import serve_engine
+
+# The report holds this once the worker serves, and then why it ended, if it knows.
+READY = b"ready\n"
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    spec: EngineSpec
+    endpoint: Endpoint
+    discovery: str | None
+    port: int
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """The parent holds the pipe's other end and never writes. When it closes, our whole process group is killed."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # On Linux the kernel does it, even if this process is stuck with the GIL held.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, name="lifeline", daemon=True).start()
+
+
+async def _serve(config: WorkerConfig, engine: Engine[Any, Any], on_ready: Callable[[], object]) -> None:
+    async with Runtime(open_store(config.discovery), config.port) as runtime:
+        await serve_engine(runtime, config.endpoint, engine, config.spec, on_ready)
+
+
+def main() -> None:
+    lifeline, report = int(sys.argv[1]), int(sys.argv[2])
+    _die_with_parent(lifeline)
+    set_up_process()
+    try:
+        config = msgspec.convert(json.loads(sys.argv[3]), WorkerConfig)
+        Signals().run(_serve(config, load_engine(config.spec), lambda: os.write(report, READY)))
+    except Exception as error:
+        # Only the supervisor prints it, so that a failure which all workers share is shown once.
+        cause = str(error) if isinstance(error, SetupError) else traceback.format_exc()
+        os.write(report, cause.encode(errors="replace"))
+        sys.stdout.flush()
+        # Without waiting for threads that a broken engine may have left.
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""What to run: the command line, checked and typed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from commutator.router.router import RouterMode
+from commutator.runtime.address import Endpoint
+
+
+@dataclass(frozen=True)
+class HttpInput:
+    host: str
+    port: int
+
+
+@dataclass(frozen=True)
+class TextInput:
+    pass
+
+
+@dataclass(frozen=True)
+class StdinInput:
+    pass
+
+
+@dataclass(frozen=True)
+class BatchInput:
+    path: Path
+
+
+# An Endpoint as the input makes this command a worker for frontends elsewhere.
+Input: TypeAlias = HttpInput | TextInput | StdinInput | BatchInput | Endpoint
+
+
+@dataclass(frozen=True)
+class LocalEngine:
+    """An engine that this command starts."""
+
+    kind: str
+    file: str | None
+    model: str | None
+    revision: str | None
+    context_length: int | None
+    block_size: int
+    dtype: str
+    arguments: tuple[str, ...]
+    # None when the flag was not given.
+    workers: int | None
+    gpus_per_worker: int | None
+    worker_port: int
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    input: Input
+    # An Endpoint sends requests to its workers, and None to any that are discovered.
+    output: LocalEngine | Endpoint | None
+    model_name: str | None
+    router_mode: RouterMode
+    namespace: str | None
+    discovery: str | None

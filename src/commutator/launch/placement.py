@@ -1,0 +1,73 @@
+"""Divides a machine's cores, memory and GPUs among its workers."""
+
+import itertools
+import math
+import os
+import subprocess
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from commutator.protocol.errors import SetupError
+
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_THREADS = "OMP_NUM_THREADS"
+
+
+@dataclass(frozen=True)
+class Placement:
+    environment: dict[str, str]
+    host_memory_share: float
+    gpu_memory_share: float
+
+
+def place(
+    workers: int, gpus_per_worker: int | None, gpus: list[str], cores: int, environment: Mapping[str, str]
+) -> list[Placement]:
+    """GPUs are dealt out in turn, so workers share one only when there are too few."""
+    each = min(1, len(gpus)) if gpus_per_worker is None else gpus_per_worker
+    if each > len(gpus):
+        raise SetupError(
+            f"--gpus-per-worker is {each}, but {len(gpus)} GPUs are visible. Lower it, or check nvidia-smi and {_GPUS}."
+        )
+    deck = itertools.cycle(gpus)
+    hands = [list(itertools.islice(deck, each)) for _ in range(workers)]
+    sharers = Counter(gpu for hand in hands for gpu in hand)
+    placements = []
+    for index, hand in enumerate(hands):
+        variables = {}
+        if _THREADS not in environment:
+            variables[_THREADS] = str(max(1, cores // workers + (index < cores % workers)))
+        if hand or gpus_per_worker == 0:
+            variables[_GPUS] = ",".join(hand)
+        # If torch finds a GPU that we did not, every worker will be on it.
+        placements.append(Placement(variables, 1 / workers, 1 / max((sharers[gpu] for gpu in hand), default=workers)))
+    return placements
+
+
+def visible_gpus() -> list[str]:
+    if _GPUS in os.environ:
+        names = (name.strip() for name in os.environ[_GPUS].split(","))
+        # CUDA reads the list up to its first invalid entry, which is how -1 hides every GPU.
+        return list(itertools.takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
+    try:
+        # By UUID, because nvidia-smi and CUDA may number the cards differently.
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def usable_cores() -> int:
+    """Physical cores within this process's affinity and its container's quota."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores

@@ -1,0 +1,99 @@
+"""What every process of ours sets up: logging, limits, the event loop and signals."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias
+
+import uvloop
+
+log = logging.getLogger(__name__)
+
+# A part of a process. It returns the exit status if it ends by itself.
+Part: TypeAlias = Coroutine[Any, Any, int | None]
+
+_MAX_OPEN_FILES = 1 << 16
+_MENTION_WAIT_S = 1.0
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
+
+
+def set_up_process() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    for name in ("commutator", "uvicorn"):
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(logging.INFO)
+    # Each stream is a connection, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class Signals:
+    """SIGINT or SIGTERM stops the process in good order, and a further SIGINT at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._redirect: Callable[[], object] | None = None
+
+    def run(self, main: Part) -> int | None:
+        """The exit status that `main` returns, or None if a signal stopped it."""
+        # What is loaded by now stays, so the collector need not look at it again.
+        gc.freeze()
+        return uvloop.run(self._run(main))
+
+    @contextmanager
+    def on_interrupt(self, callback: Callable[[], object]) -> Iterator[None]:
+        """Within the block, Ctrl-C calls `callback` and does not stop the process."""
+        self._redirect = callback
+        try:
+            yield
+        finally:
+            self._redirect = None
+
+    async def _run(self, main: Part) -> int | None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._handle, number, task)
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    def _handle(self, number: int, task: asyncio.Task[Any]) -> None:
+        if number == signal.SIGINT and self._redirect:
+            self._redirect()
+        elif self.received is None:
+            self.received = number
+            task.cancel()
+            if number == signal.SIGINT:
+                message = "Letting the requests in flight finish. Ctrl-C again stops at once."
+                asyncio.get_running_loop().call_later(_MENTION_WAIT_S, log.info, message)
+        elif number == signal.SIGINT:
+            # Nothing needs tidying: leases and workers both end with this process.
+            os._exit(128 + number)
+
+
+async def run_together(*parts: Part) -> int | None:
+    """Run until one part ends, then stop the others one by one from the last: each may need those before it."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in reversed(tasks):
+            task.cancel()
+            await asyncio.wait([task])

@@ -1,0 +1,120 @@
+"""Joins `in=` to `out=`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeAlias
+
+from commutator.frontend import terminal
+from commutator.frontend.batch import BatchJob
+from commutator.frontend.http_server import listen, serve_http, url_of
+from commutator.launch.config import BatchInput, HttpInput, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.launch.process import Part, Signals, run_together
+from commutator.launch.workers import LocalWorkers
+from commutator.pipeline.catalog import Catalog
+from commutator.protocol.errors import SetupError
+from commutator.runtime.address import Endpoint
+from commutator.runtime.discovery import open_store
+from commutator.runtime.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+# An input that talks to one model, and returns the exit status.
+Session: TypeAlias = Callable[[Catalog, str], Awaitable[int]]
+
+_MENTION_WAIT_S = 2.0
+
+
+class Launch:
+    """Making one does all that blocks. The input is opened first, so that a mistake in it costs no download."""
+
+    def __init__(self, config: LaunchConfig) -> None:
+        self._config = config
+        self._signals = Signals()
+        self._store = open_store(config.discovery)
+        self._listener = listen(config.input.host, config.input.port) if isinstance(config.input, HttpInput) else None
+        self._session = self._open_session()
+        self._workers = LocalWorkers(config, config.output) if isinstance(config.output, LocalEngine) else None
+
+    def run(self) -> int:
+        """Returns the exit status. A signal is how a server normally ends, but it leaves a session unfinished."""
+        status = self._signals.run(self._run())
+        if status is None and self._session and self._signals.received:
+            return 128 + self._signals.received
+        return status or 0
+
+    def _open_session(self) -> Session | None:
+        match self._config.input:
+            case TextInput():
+                return partial(terminal.chat, on_interrupt=self._signals.on_interrupt)
+            case StdinInput():
+                return partial(terminal.answer_once, prompt=terminal.read_stdin())
+            case BatchInput(path):
+                return BatchJob(path).run
+            case _:
+                return None
+
+    async def _run(self) -> int | None:
+        workers = self._workers
+        async with Runtime(self._store, workers.own_port if workers else 0) as runtime:
+            parts: list[Part] = [workers.run(runtime)] if workers else []
+            if isinstance(self._config.input, Endpoint):
+                return await run_together(*parts, self._announce_workers())
+            catalog = Catalog(runtime, self._scope(), self._config.router_mode)
+            if workers:
+                catalog.expect(workers.model_name)
+            parts.append(catalog.run())
+            if self._listener:
+                parts += [serve_http(catalog, self._listener), self._announce_http(catalog, url_of(self._listener))]
+            elif self._session:
+                parts.append(self._run_session(catalog, self._session))
+            return await run_together(*parts)
+
+    def _scope(self) -> Endpoint | str | None:
+        if self._workers:
+            return self._workers.endpoint.namespace
+        return self._config.output if isinstance(self._config.output, Endpoint) else self._config.namespace
+
+    async def _announce_workers(self) -> None:
+        assert self._workers is not None
+        await self._workers.ready.wait()
+        log.info("Ready: %s is served at %s", self._workers.model_name, self._workers.endpoint)
+        await asyncio.Event().wait()
+
+    async def _announce_http(self, catalog: Catalog, url: str) -> None:
+        if self._workers:
+            log.info("Ready: %s is served at %s/v1", await _own_model(catalog, self._workers), url)
+            listed = set(catalog.models)
+        else:
+            log.info("Ready: discovered models are served at %s/v1", url)
+            listed = set()
+        while True:
+            await catalog.wait_until(lambda: catalog.models.keys() != listed)  # noqa: B023
+            for name in sorted(catalog.models.keys() ^ listed):
+                log.info("%s is %s.", name, "unlisted: it has no worker" if name in listed else "listed")
+            listed = set(catalog.models)
+
+    async def _run_session(self, catalog: Catalog, session: Session) -> int:
+        if self._workers:
+            return await session(catalog, await _own_model(catalog, self._workers))
+        name = self._config.model_name
+        message = (
+            f"Waiting for a worker of {name or 'any model'}. Start one with in=dyn://namespace.component.endpoint."
+        )
+        mention = asyncio.get_running_loop().call_later(_MENTION_WAIT_S, log.info, message)
+        await catalog.wait_until(lambda: name in catalog.models if name else catalog.models)
+        mention.cancel()
+        if name is None:
+            name, *others = sorted(catalog.discovered_names)
+            if others:
+                raise SetupError(
+                    f"Several models are served: {', '.join([name, *others])}. Choose one with --model-name."
+                )
+        return await session(catalog, name)
+
+
+async def _own_model(catalog: Catalog, workers: LocalWorkers) -> str:
+    await workers.ready.wait()
+    await catalog.wait_until(lambda: catalog.workers_of(workers.model_name) >= workers.count)
+    return workers.model_name

@@ -1,0 +1,1 @@
+"""A model's small files: its card, tokenizer and chat template."""

@@ -1,0 +1,50 @@
+"""What a frontend must know about a model, and about a worker that serves it."""
+
+import hashlib
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+CARD_VERSION = 1
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+class TokenSpec(Struct, frozen=True):
+    """How to turn text into what a token engine takes."""
+
+    context_length: Positive
+    block_size: Positive
+    vocab_size: Positive
+    eos_token_ids: tuple[int, ...]
+    # Template variables, such as `bos_token`.
+    special_tokens: dict[str, str]
+    # Name to digest. The content is a blob in discovery, and never touches the frontend's disk.
+    files: dict[str, str]
+
+
+class ModelCard(Struct, frozen=True):
+    version: int
+    name: str
+    # None for a text engine.
+    tokens: TokenSpec | None = None
+
+    def checksum(self) -> str:
+        """Workers with equal checksums can stand in for each other."""
+        return digest_of(msgspec.json.encode(self, order="sorted"))
+
+
+class WorkerDetails(Struct, frozen=True):
+    """The details in a worker's discovery record."""
+
+    card: ModelCard
+    role: Literal["aggregated", "prefill", "decode", "encode"] = "aggregated"
+    ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
+    max_requests: Positive | None = None

@@ -1,0 +1,83 @@
+"""Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from commutator.protocol.errors import SetupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+# Repositories often hold the same weights again for other runtimes.
+_OTHER_COPIES = ["*/*", "consolidated*"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    folder: str
+    # The Hub repository that `folder` is a snapshot of.
+    repository: str | None = None
+
+    @staticmethod
+    def find(model: str, revision: str | None = None) -> "ModelSource":
+        """Fetches the small files only, so that a wrong model is refused before its weights are downloaded."""
+        path = Path(model).expanduser()
+        if path.is_dir():
+            if revision:
+                raise SetupError(f"--revision is for Hugging Face ids, and {model} is a folder. Leave it out.")
+            # Not `resolve`, so that a link gives the model its own name.
+            folder = path.resolve() if path.name in ("", "..") else path.absolute()
+            return ModelSource(folder.name, str(folder))
+        if path.exists():
+            raise SetupError(f"{model} is a file. Pass the folder that holds config.json, or a Hugging Face id.")
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise SetupError(f"There is no folder {model}. Pass a model's folder, or a Hugging Face id.")
+        return ModelSource(model, _snapshot(model, revision, _SMALL_FILES, progress=False), model)
+
+    def fetch_weights(self) -> None:
+        folder = Path(self.folder)
+        for pattern in ("model*.safetensors", "pytorch_model*.bin"):
+            if self.repository:
+                # A snapshot's folder is named after its commit, so the weights match the small files.
+                _snapshot(self.repository, folder.name, [pattern], progress=not any(folder.glob(pattern)))
+            if any(folder.glob(pattern)):
+                return
+        raise SetupError(f"{self.name} has no weights: looked for model*.safetensors and pytorch_model*.bin.")
+
+
+def _snapshot(repository: str, revision: str | None, patterns: list[str], *, progress: bool) -> str:
+    # Imported here because it is slow to import, and frontends and folders do not need it.
+    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    hide = not progress and not are_progress_bars_disabled()
+    if hide:
+        disable_progress_bars()
+    try:
+        return snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
+    except errors.HFValidationError as error:
+        raise SetupError(f"{repository!r} is neither a folder nor a Hugging Face id such as `owner/name`.") from error
+    except errors.GatedRepoError as error:
+        raise SetupError(
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
+            "then set HF_TOKEN or run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{repository} has no revision {revision!r}. Pass a branch, a tag or a commit.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"{repository} is neither a folder nor a model on Hugging Face. "
+            "Check the spelling; for a private model, set HF_TOKEN."
+        ) from error
+    except Exception as error:
+        if constants.HF_HUB_OFFLINE:
+            raise SetupError(
+                f"{repository} is not fully in the Hugging Face cache, and HF_HUB_OFFLINE is set. "
+                "Unset it for one start, or pass a folder."
+            ) from error
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SetupError(
+            f"Cannot download {repository}: {cause}\nCheck the name, the network and HF_TOKEN, or pass a folder."
+        ) from error
+    finally:
+        if hide:
+            enable_progress_bars()

@@ -1,0 +1,55 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from commutator.protocol.errors import SetupError, invalid
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training. Here it only has to be let through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        line = next(parser.stream).lineno
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which would change the prompt.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        try:
+            self._template = _ENVIRONMENT.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
+        try:
+            return self._template.render({**self._defaults, **(variables or {}), "messages": messages})
+        except Exception as error:
+            # A template is a small program run on the caller's data, and any error in it is most likely that data's.
+            raise invalid(f"The model's chat template refused these messages: {error}", "messages") from error

@@ -1,0 +1,63 @@
+"""Text to packed token ids."""
+
+import logging
+from collections.abc import Callable
+
+import fastokens
+import tokenizers
+
+from commutator.model.detokenizer import Vocabulary
+from commutator.protocol.messages import pack_tokens
+
+log = logging.getLogger(__name__)
+
+# Text on which tokenizers tend to differ: runs of spaces and digits, case, combining marks, other scripts.
+_PROBES = (
+    "Hello, world! It's 2024; we'LL see.",
+    "  leading and trailing  ",
+    "def f(x):\r\n\treturn  x**2   # 1234567  89\n\n\n",
+    "\u00e9 e\u0301 \ufb01 \u00b2 \u00a0\u3000 \ud55c\uae00 \u4e2d\u6587 \U0001f642\U0001f44d\U0001f3fd \x00",
+    "",
+)
+
+
+class Tokenizer:
+    def __init__(self, definition: str) -> None:
+        self._reference = tokenizers.Tokenizer.from_str(definition)
+        self._reference.no_truncation()
+        self._reference.no_padding()
+        self.vocabulary = Vocabulary(self._reference)
+        self._encode = self._fast_encoder(definition) or self._encode_by_reference
+
+    @property
+    def is_fast(self) -> bool:
+        return self._encode != self._encode_by_reference
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> bytes:
+        return self._encode(text, add_special_tokens)
+
+    def _encode_by_reference(self, text: str, add_special_tokens: bool) -> bytes:
+        # The batch form releases the GIL, and skips the offsets.
+        (encoding,) = self._reference.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return pack_tokens(encoding.ids)
+
+    def _fast_encoder(self, definition: str) -> Callable[[str, bool], bytes] | None:
+        """fastokens is several times faster. Use it if it loads this tokenizer and gives the same ids."""
+        added = [token.content for token in self._reference.get_added_tokens_decoder().values()]
+        probes = [*_PROBES, "".join(f"a {token} b{token}\n" for token in added[:256])]
+        try:
+            fast = fastokens.Tokenizer.from_json_str(definition)
+            fast.no_truncation()
+            fast.no_padding()
+
+            def encode(text: str, add_special_tokens: bool) -> bytes:
+                packed: bytes = fast.encode_batch_flat([text], add_special_tokens)[0]
+                return packed
+
+            if all(
+                encode(text, add) == self._encode_by_reference(text, add) for text in probes for add in (True, False)
+            ):
+                return encode
+        except ValueError as error:
+            log.debug("fastokens cannot run this tokenizer: %s", error)
+        return None

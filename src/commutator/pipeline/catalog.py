@@ -1,0 +1,183 @@
+"""The models on offer, kept in step with discovery."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import msgspec
+
+from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
+from commutator.pipeline.generation import Pipeline
+from commutator.pipeline.pool import WorkerPool
+from commutator.pipeline.preprocess import Preprocessor
+from commutator.pipeline.text_pipeline import TextPipeline
+from commutator.pipeline.token_pipeline import TokenPipeline
+from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.router.router import RouterMode
+from commutator.runtime.address import Endpoint
+from commutator.runtime.discovery import Instance, watch_instances
+from commutator.runtime.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_MAX_REMEMBERED_NAMES = 1024
+_RETRY_CARD_S = 2.0
+
+
+@dataclass(eq=False)
+class Offer:
+    """One card, and the workers that serve it in one role."""
+
+    card: ModelCard
+    pool: WorkerPool
+    created: int = field(default_factory=lambda: int(time.time()))
+    # None until the card's files are loaded.
+    pipeline: Pipeline | None = None
+    loader: asyncio.Task[None] | None = None
+    workers: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self, runtime: Runtime, scope: Endpoint | str | None, mode: RouterMode) -> None:
+        self._runtime = runtime
+        self._scope = scope
+        self._mode = mode
+        self._offers: dict[tuple[str, str], Offer] = {}
+        self._instances: dict[int, Instance] = {}
+        self._known_names: dict[str, None] = {}
+        self._changed = asyncio.Event()
+        # By model name, the offers that can answer now.
+        self.models: dict[str, list[Offer]] = {}
+
+    def expect(self, name: str) -> None:
+        """While this model has no worker, it is unavailable and not unknown: its clients should try again."""
+        self._known_names[name] = None
+        if len(self._known_names) > _MAX_REMEMBERED_NAMES:
+            del self._known_names[next(iter(self._known_names))]
+
+    def find(self, name: str | None) -> tuple[str, Pipeline]:
+        """A request may leave the name out when there is only one model."""
+        if name is None:
+            if len(self.models) > 1:
+                raise invalid(f"Name a `model`: {', '.join(self.models)}.", "model")
+            if not self.models:
+                raise RequestError(Fault.UNAVAILABLE, "No model has a worker at the moment. Try again.")
+            (name,) = self.models
+        offers = self.models.get(name)
+        if offers is None:
+            if name in self._known_names:
+                raise RequestError(Fault.UNAVAILABLE, f"The model {name!r} has no worker at the moment. Try again.")
+            message = f"The model {name[:256]!r} does not exist. Models served: {', '.join(self.models) or 'none'}."
+            raise RequestError(Fault.NOT_FOUND, message, param="model", code="model_not_found")
+        offer = offers[0] if len(offers) == 1 else random.choices(offers, [offer.pool.size for offer in offers])[0]
+        assert offer.pipeline is not None
+        return name, offer.pipeline
+
+    @property
+    def discovered_names(self) -> set[str]:
+        """Models whose cards are still loading included."""
+        return {offer.card.name for offer in self._offers.values()}
+
+    def workers_of(self, name: str) -> int:
+        return sum(offer.pool.size for offer in self.models.get(name, ()))
+
+    async def wait_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks, aclosing(watch_instances(self._runtime.store, self._scope)) as watch:
+            async for instances in watch:
+                previous, self._instances = self._instances, instances
+                # Joins first, so that a card which only changes hands is not loaded again.
+                for instance in instances.values():
+                    if instance.id not in previous:
+                        self._join(instance, tasks)
+                for instance_id in previous.keys() - instances.keys():
+                    self._leave(instance_id)
+
+    def _join(self, instance: Instance, tasks: asyncio.TaskGroup) -> None:
+        details = _read_details(instance)
+        if details is None:
+            return
+        card = details.card
+        key = (card.checksum(), details.role)
+        offer = self._offers.get(key)
+        if offer is None:
+            if card.name in self.discovered_names:
+                log.warning(
+                    "Workers of %s differ in tokenizer, template, context length or block size. "
+                    "Requests are split between the groups, and routed by cache only within each.",
+                    card.name,
+                )
+            offer = self._offers[key] = Offer(card, WorkerPool(self._runtime, card, self._mode, self._refresh))
+            offer.loader = tasks.create_task(self._load(offer))
+            self.expect(card.name)
+        offer.workers[instance.id] = tasks.create_task(offer.pool.keep(instance, details))
+
+    def _leave(self, instance_id: int) -> None:
+        for key, offer in list(self._offers.items()):
+            if task := offer.workers.pop(instance_id, None):
+                task.cancel()
+                if not offer.workers:
+                    assert offer.loader is not None
+                    offer.loader.cancel()
+                    del self._offers[key]
+        self._refresh()
+
+    async def _load(self, offer: Offer) -> None:
+        reported = None
+        while offer.pipeline is None:
+            try:
+                offer.pipeline = await self._build_pipeline(offer)
+            except Exception as error:
+                # One worker's bad card must not stop the frontend, and its files may still turn up.
+                if reported != str(error):
+                    reported = str(error)
+                    log.error("Cannot serve %s: %s", offer.card.name, error)
+                await asyncio.sleep(_RETRY_CARD_S)
+        self._refresh()
+
+    async def _build_pipeline(self, offer: Offer) -> Pipeline:
+        spec = offer.card.tokens
+        if spec is None:
+            return TextPipeline(offer.pool)
+        files = {}
+        for name, digest in spec.files.items():
+            content = await self._runtime.store.get_blob(digest)
+            if content is None or digest_of(content) != digest:
+                raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
+            files[name] = content
+        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files), offer.pool)
+
+    def _refresh(self) -> None:
+        models: dict[str, list[Offer]] = {}
+        for offer in self._offers.values():
+            if offer.pipeline and offer.pool.size:
+                models.setdefault(offer.card.name, []).append(offer)
+        self.models = dict(sorted(models.items()))
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+def _read_details(instance: Instance) -> WorkerDetails | None:
+    """None for an instance that is no worker, or one that this version cannot use."""
+    card = instance.details.get("card")
+    if not isinstance(card, dict):
+        return None
+    try:
+        if msgspec.convert(card.get("version"), int) > CARD_VERSION:
+            problem = f"its model card has version {card['version']}. Upgrade commutator here to use it."
+        else:
+            details = msgspec.convert(instance.details, WorkerDetails)
+            if details.role == "aggregated":
+                return details
+            problem = f"this frontend has no use for a {details.role} worker."
+    except msgspec.ValidationError as error:
+        problem = f"its model card is damaged: {error}"
+    log.warning("Ignoring worker %x: %s", instance.id, problem)
+    return None

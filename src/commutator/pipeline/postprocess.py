@@ -1,0 +1,61 @@
+"""From one choice's tokens to its text. This runs for every token."""
+
+from commutator.model.detokenizer import Detokenizer, Vocabulary
+from commutator.model.stops import StopFinder
+from commutator.pipeline.generation import Delta, TokenChance, TokenLogprobs
+from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
+
+# JSON has no infinity. This is what OpenAI sends for an impossible token.
+_LOWEST_LOGPROB = -9999.0
+
+
+class ChoiceDecoder:
+    """Applies every stopping rule itself, so that an engine which misses one is still stopped."""
+
+    __slots__ = ("_detokenizer", "_ending_ids", "_index", "_stopping", "_stops", "_vocabulary", "tokens")
+
+    def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary) -> None:
+        self._index = index
+        self._stopping = stopping
+        self._vocabulary = vocabulary
+        self._ending_ids = stopping.ending_ids()
+        self._detokenizer = Detokenizer(vocabulary)
+        self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
+        self.tokens = 0
+
+    def push(self, output: TokenOutput) -> Delta:
+        stopping, stops = self._stopping, self._stops
+        reason = output.finish_reason
+        text = ""
+        shown = 0
+        for token_id in output.token_ids:
+            self.tokens += 1
+            may_stop = self.tokens > stopping.min_tokens
+            if may_stop and token_id in self._ending_ids:
+                reason = "stop"
+                break
+            shown += 1
+            if stops and may_stop:
+                text += stops.push(self._detokenizer.push(token_id))
+                if stops.found:
+                    reason = "stop"
+                    break
+            else:
+                text += self._detokenizer.push(token_id)
+            if self.tokens >= stopping.max_tokens:
+                reason = "length"
+                break
+        if reason and not (stops and stops.found):
+            text += (stops.flush() if stops else "") + self._detokenizer.flush()
+        delta = Delta(self._index, text, reason)
+        if output.logprobs and shown:
+            delta.logprobs = list(map(self._describe, output.token_ids[:shown], output.logprobs))
+        return delta
+
+    def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprobs:
+        chosen = self._chance(token_id, logprobs.chosen)
+        return TokenLogprobs(chosen.token, chosen.logprob, chosen.bytes, [self._chance(*top) for top in logprobs.top])
+
+    def _chance(self, token_id: int, logprob: float) -> TokenChance:
+        raw = self._vocabulary.bytes_of(token_id)
+        return TokenChance(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))

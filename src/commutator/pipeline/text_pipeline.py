@@ -1,0 +1,82 @@
+"""The pipeline for engines that take OpenAI chat requests and answer with chunks."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from commutator.pipeline.generation import Delta, Generation, Pipeline, TokenLogprobs, Usage
+from commutator.pipeline.pool import WorkerPool
+from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.messages import TextRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest
+
+
+class _Logprobs(Struct):
+    content: list[TokenLogprobs] | None = None
+
+
+class _Choice(Struct):
+    index: int = 0
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice]
+    usage: _Usage | None = None
+
+
+_CHUNKS = msgspec.msgpack.Decoder(_Chunk)
+
+
+class TextPipeline(Pipeline):
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+
+    async def chat(self, request: ChatRequest, request_id: str) -> Generation:
+        usage = Usage()
+        choices = request.n or 1
+        deltas = self._translate(TextRequest(request_id, msgspec.json.encode(request.body)), choices, usage)
+        return Generation(deltas, usage, choices)
+
+    async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
+        raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
+
+    async def _translate(self, request: TextRequest, choices: int, usage: Usage) -> AsyncGenerator[Delta, None]:
+        unfinished = set(range(choices))
+        async with aclosing(self._pool.generate_text(request, _CHUNKS)) as chunks:
+            async for chunk in chunks:
+                if reported := chunk.usage:
+                    usage.prompt_tokens = reported.prompt_tokens
+                    usage.completion_tokens = reported.completion_tokens
+                    usage.cached_tokens = (reported.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+                for choice in chunk.choices:
+                    if choice.index in unfinished:
+                        if choice.finish_reason:
+                            unfinished.remove(choice.index)
+                        yield _as_delta(choice)
+        for index in sorted(unfinished):
+            yield Delta(index, "", "stop")
+
+
+def _as_delta(choice: _Choice) -> Delta:
+    fields = {name: value for name, value in (choice.delta or {}).items() if value is not None and name != "role"}
+    text = fields.pop("content", "")
+    if not isinstance(text, str):
+        raise RequestError(Fault.INTERNAL, "The engine sent a chunk whose `content` is not text.")
+    logprobs = choice.logprobs.content if choice.logprobs else None
+    return Delta(choice.index, text, choice.finish_reason or None, logprobs, fields or None)

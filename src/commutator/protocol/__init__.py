@@ -1,0 +1,1 @@
+"""What every part agrees on: messages, errors, block hashes and the engine interface."""

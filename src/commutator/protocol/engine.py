@@ -1,0 +1,51 @@
+"""The one shape that joins everything: a request goes in, outputs come out, closing the stream cancels it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from commutator.protocol.messages import TextRequest, TokenOutput, TokenRequest
+
+RequestT = TypeVar("RequestT")
+OutputT = TypeVar("OutputT")
+
+
+class KvSink(Protocol):
+    """Where an engine reports its KV cache, in the hashes of `commutator.protocol.hashing`."""
+
+    def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None: ...
+
+    def clear(self, rank: int = 0) -> None: ...
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    """What the engine really runs with, once loaded. None leaves a value to the flags and the model's files."""
+
+    context_length: int | None = None
+    block_size: int | None = None
+    # How many requests each rank works on at once.
+    max_requests: int | None = None
+    ranks: int = 1
+
+
+class Engine(ABC, Generic[RequestT, OutputT]):
+    limits = EngineLimits()
+
+    @abstractmethod
+    def generate(self, request: RequestT) -> AsyncGenerator[OutputT, None]:
+        """Raises RequestError to fail this request alone."""
+
+    async def run(self, kv: KvSink) -> None:
+        """The engine's own work, until cancelled. An exception means that the engine is dead."""
+        await asyncio.Event().wait()
+
+
+class TokenEngine(Engine[TokenRequest, TokenOutput]):
+    """Sees token ids only. A stream that ends with no finish reason has stopped."""
+
+
+class TextEngine(Engine[TextRequest, dict[str, Any]]):
+    """Does its own templating and tokenizing."""

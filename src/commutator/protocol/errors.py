@@ -1,0 +1,50 @@
+"""The two kinds of failure that users see: of one request, and of a start."""
+
+from enum import StrEnum
+
+
+class SetupError(Exception):
+    """A start that cannot succeed. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class Fault(StrEnum):
+    """Whose fault a failed request was. The values travel on the wire."""
+
+    INVALID_REQUEST = "invalid_request"
+    NOT_FOUND = "not_found"
+    TOO_LARGE = "too_large"
+    SLOW_CONSUMER = "slow_consumer"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+    @property
+    def retryable(self) -> bool:
+        return self in (Fault.OVERLOADED, Fault.UNAVAILABLE)
+
+
+class RequestError(Exception):
+    """Ends one request. `param` names the option at fault; `code` is for programs to match on."""
+
+    def __init__(self, fault: Fault, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.message = message
+        self.param = param
+        self.code = code
+
+
+def invalid(message: str, param: str | None = None, code: str | None = None) -> RequestError:
+    return RequestError(Fault.INVALID_REQUEST, message, param=param, code=code)
+
+
+def unsupported(param: str, reason: str) -> RequestError:
+    return invalid(f"`{param}` is not supported: {reason}.", param, "unsupported_parameter")
+
+
+def missing_extra(purpose: str, extra: str) -> SetupError:
+    return SetupError(
+        f"{purpose} needs the `{extra}` extra. In a checkout of commutator, run:\n"
+        f'    pip install ".[{extra}]"\n'
+        f'or, with the URL of its repository: pip install "commutator[{extra}] @ git+URL"'
+    )

@@ -1,0 +1,36 @@
+"""Block hashes: routers and workers must compute the same ones, so a change here is a new wire version."""
+
+import struct
+from collections.abc import Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from commutator.protocol.messages import TOKEN_BYTES, MediaSpan, TokenIds
+
+
+def extend_block_hashes(
+    hashes: list[int], tokens: "bytes | TokenIds", block_size: int, salt: str = "", media: Sequence[MediaSpan] = ()
+) -> list[int]:
+    """Append the hash of each full block of `tokens` that `hashes` does not cover yet, and return `hashes`.
+
+    Each hash is seeded with the one before, so it stands for the whole prefix.
+    """
+    block_bytes = block_size * TOKEN_BYTES
+    parent = hashes[-1] if hashes else xxh3_64_intdigest(salt.encode())
+    covered = len(hashes) * block_size
+    packed = tokens[covered * TOKEN_BYTES :] if isinstance(tokens, bytes) else tokens[covered:].tobytes()
+    for start in range(0, len(packed) - block_bytes + 1, block_bytes):
+        block = packed[start : start + block_bytes]
+        if media:
+            block += _media_within(media, len(hashes) * block_size, block_size)
+        parent = xxh3_64_intdigest(block, parent)
+        hashes.append(parent)
+    return hashes
+
+
+def _media_within(media: Sequence[MediaSpan], start: int, length: int) -> bytes:
+    return b"".join(
+        struct.pack("<II", span.offset, span.length) + span.digest
+        for span in media
+        if span.offset < start + length and start < span.offset + span.length
+    )

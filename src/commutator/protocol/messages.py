@@ -1,0 +1,118 @@
+"""What a frontend and a worker say to each other. Fields are named on the wire, and unknown ones are ignored."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+TokenIds: TypeAlias = "array[int]"
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+TOKEN_BYTES = 4
+
+# The methods that a worker serves.
+GENERATE = "generate"
+KV_EVENTS = "kv_events"
+
+
+def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    """Little-endian uint32, the native order of every machine that engines run on."""
+    return array("I", token_ids).tobytes()
+
+
+def unpack_tokens(packed: bytes) -> TokenIds:
+    return array("I", packed)
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """None leaves an option to the engine's default."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+
+
+class Stopping(Struct, frozen=True, omit_defaults=True):
+    """Limits count every generated token, those of an earlier attempt included."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    eos_token_ids: tuple[int, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    # The frontend finds these. They travel only so that an engine can see them.
+    stop_strings: tuple[str, ...] = ()
+
+    def ending_ids(self) -> frozenset[int]:
+        return frozenset(self.stop_token_ids if self.ignore_eos else self.stop_token_ids + self.eos_token_ids)
+
+
+class MediaSpan(Struct, frozen=True):
+    """Prompt positions whose content is an image or a sound, which their token ids do not tell apart."""
+
+    offset: int
+    length: int
+    digest: bytes
+
+
+class TokenRequest(Struct, omit_defaults=True):
+    """One choice of one prompt."""
+
+    id: str
+    prompt: bytes
+    stopping: Stopping
+    sampling: Sampling = Sampling()
+    # Kept apart from the prompt, so that a resumed request keeps its penalties and limits.
+    generated: bytes = b""
+    # How many alternatives to report beside each token's own log-probability; None reports nothing.
+    logprobs: int | None = None
+    salt: str = ""
+    media: tuple[MediaSpan, ...] = ()
+    rank: int = 0
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) // TOKEN_BYTES
+
+
+class Logprobs(Struct):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class TokenOutput(Struct, omit_defaults=True, gc=False):
+    """New tokens of one request. A token that ends the request is included."""
+
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None
+    # Prompt tokens that came from the KV cache; on the first output only.
+    cached_tokens: int | None = None
+
+
+class TextRequest(Struct):
+    """For an engine that does its own templating and tokenizing: an OpenAI chat request as JSON.
+
+    Its outputs are `chat.completion.chunk` objects.
+    """
+
+    id: str
+    body: bytes
+
+
+class KvEvents(Struct, omit_defaults=True):
+    """A change to one rank's KV cache. `sequence` rises by one within an `epoch`; `reset` replaces all before it."""
+
+    epoch: int
+    sequence: int
+    rank: int = 0
+    reset: bool = False
+    stored: list[int] = []
+    removed: list[int] = []

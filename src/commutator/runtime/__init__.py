@@ -1,0 +1,1 @@
+"""Discovery, and streaming calls between processes."""

@@ -1,0 +1,83 @@
+"""The discovery store's interface, and its in-memory form."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+
+
+class Store(ABC):
+    """One handle is one lease: what it put disappears when it is closed or its process dies."""
+
+    @abstractmethod
+    async def put(self, key: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    async def delete(self, key: str) -> None:
+        """Remove a key that this handle put."""
+
+    @abstractmethod
+    async def list(self, prefix: str) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    async def put_blob(self, digest: str, content: bytes) -> None:
+        """Store large content under its hexadecimal digest. Blobs are neither listed nor watched."""
+
+    @abstractmethod
+    async def get_blob(self, digest: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def watch(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
+        """The whole listing: at once, and again after each change. A watcher can therefore miss nothing."""
+
+
+class MemoryStore(Store):
+    """Discovery within one process. Handles made with `beside` see each other."""
+
+    def __init__(self, beside: "MemoryStore | None" = None) -> None:
+        self._records: dict[str, bytes] = {}
+        self._blobs: dict[str, bytes] = {}
+        self._leases: set[MemoryStore] = beside._leases if beside else set()
+        self._watchers: set[asyncio.Event] = beside._watchers if beside else set()
+        self._leases.add(self)
+
+    async def put(self, key: str, value: bytes) -> None:
+        self._records[key] = value
+        self._notify()
+
+    async def delete(self, key: str) -> None:
+        self._records.pop(key, None)
+        self._notify()
+
+    async def list(self, prefix: str) -> dict[str, bytes]:
+        return {key: value for lease in self._leases for key, value in lease._records.items() if key.startswith(prefix)}
+
+    async def put_blob(self, digest: str, content: bytes) -> None:
+        self._blobs[digest] = content
+
+    async def get_blob(self, digest: str) -> bytes | None:
+        return next((lease._blobs[digest] for lease in self._leases if digest in lease._blobs), None)
+
+    async def close(self) -> None:
+        self._leases.discard(self)
+        self._notify()
+
+    async def watch(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
+        changed = asyncio.Event()
+        self._watchers.add(changed)
+        previous = None
+        try:
+            while True:
+                changed.clear()
+                if (listing := await self.list(prefix)) != previous:
+                    previous = listing
+                    yield listing
+                await changed.wait()
+        finally:
+            self._watchers.discard(changed)
+
+    def _notify(self) -> None:
+        for changed in self._watchers:
+            changed.set()

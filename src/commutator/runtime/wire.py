@@ -1,0 +1,148 @@
+"""The wire protocol: length-prefixed MessagePack frames over TCP, many streams on one connection.
+
+Each side opens with a Hello. After that callers send CallerFrames and servers send ServerFrames. A server sends at
+most WINDOW_BYTES of a stream beyond what its caller has consumed, so a slow stream holds up only itself.
+"""
+
+import asyncio
+import logging
+import struct
+from typing import Generic, TypeVar, cast
+
+import msgspec
+from msgspec import Struct
+
+from commutator.protocol.errors import Fault, RequestError
+
+log = logging.getLogger(__name__)
+
+WIRE_VERSION = 1
+MAX_PAYLOAD_BYTES = 64 << 20
+WINDOW_BYTES = 64 << 10
+# Charged to the window for each item beside its length, so that tiny items are bounded in number too.
+ITEM_OVERHEAD_BYTES = 32
+HELLO_TIMEOUT_S = 10.0
+_MAX_HELLO_BYTES = 4 << 10
+_MAX_FRAME_BYTES = MAX_PAYLOAD_BYTES + (4 << 20)
+_LENGTH = struct.Struct(">I")
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Hello(Struct):
+    version: int
+
+
+class Call(Struct):
+    stream: int
+    instance: int
+    method: str
+    request: bytes
+
+
+class Credit(Struct):
+    stream: int
+    size: int
+
+
+class CallerFrame(Struct, omit_defaults=True):
+    calls: list[Call] = []
+    credits: list[Credit] = []
+    cancels: list[int] = []
+
+
+class Failure(Struct, omit_defaults=True):
+    fault: str
+    message: str
+    param: str | None = None
+    code: str | None = None
+
+    @staticmethod
+    def of(error: RequestError) -> "Failure":
+        # An engine's own exception may hold lone surrogates, which MessagePack cannot carry.
+        message = error.message[:8192].encode(errors="replace").decode()
+        return Failure(error.fault.value, message, error.param, error.code)
+
+    def to_error(self) -> RequestError:
+        fault = next((known for known in Fault if known == self.fault), Fault.INTERNAL)
+        return RequestError(fault, self.message, param=self.param, code=self.code)
+
+
+class End(Struct, omit_defaults=True):
+    stream: int
+    failure: Failure | None = None
+
+
+class ServerFrame(Struct, omit_defaults=True):
+    """`items[i]` belongs to `streams[i]`. Ends come after the frame's items."""
+
+    streams: list[int] = []
+    items: list[bytes] = []
+    ends: list[End] = []
+
+
+FrameT = TypeVar("FrameT")
+
+
+class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
+    """Framing and the opening exchange, for both ends."""
+
+    def __init__(self, frame_type: type[FrameT]) -> None:
+        self._decode = msgspec.msgpack.Decoder(frame_type).decode
+        self._buffer = bytearray()
+        self._greeted = False
+        self.close_reason = "the connection was closed"
+
+    def greeted(self) -> None:
+        """The peer speaks our version."""
+
+    def frame_received(self, frame: FrameT) -> None:
+        raise NotImplementedError
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._hello_deadline = asyncio.get_running_loop().call_later(HELLO_TIMEOUT_S, self._refuse, "it did not answer")
+        self.send(Hello(WIRE_VERSION))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._hello_deadline.cancel()
+
+    def send(self, frame: Struct) -> None:
+        if not self.transport.is_closing():
+            body = encode(frame)
+            self.transport.write(_LENGTH.pack(len(body)) + body)
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size and not self.transport.is_closing():
+            (length,) = _LENGTH.unpack_from(buffer)
+            if length > (_MAX_FRAME_BYTES if self._greeted else _MAX_HELLO_BYTES):
+                self._refuse("it does not speak commutator's protocol")
+                return
+            end = _LENGTH.size + length
+            if len(buffer) < end:
+                return
+            body = buffer[_LENGTH.size : end]
+            del buffer[:end]
+            try:
+                if self._greeted:
+                    self.frame_received(self._decode(body))
+                else:
+                    self._hello_received(msgspec.msgpack.decode(body, type=Hello))
+            except (ValueError, msgspec.DecodeError, RecursionError) as error:
+                self._refuse(f"it sent a damaged frame: {error}")
+
+    def _hello_received(self, hello: Hello) -> None:
+        # The newer side is the one that knows how to speak to the older, so a higher version is welcome.
+        if hello.version < 1:
+            self._refuse(f"it speaks wire version {hello.version}, and this side speaks {WIRE_VERSION}")
+            return
+        self._hello_deadline.cancel()
+        self._greeted = True
+        self.greeted()
+
+    def _refuse(self, reason: str) -> None:
+        log.debug("Closing the connection with %s: %s", self.transport.get_extra_info("peername"), reason)
+        self.close_reason = reason
+        self.transport.close()

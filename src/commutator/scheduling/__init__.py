@@ -1,0 +1,1 @@
+"""Continuous batching as a state machine, free of tensors, token values and clocks."""

@@ -1,0 +1,78 @@
+"""Who holds which KV block, and which free blocks still hold a prefix worth keeping."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._hash_of: list[int | None] = [None] * size
+        self._block_of: dict[int, int] = {}
+        # Taken from the end, so that memory which was never used stays untouched as long as possible.
+        self._blank = list(reversed(range(size)))
+        # Cached blocks that nobody holds, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._changes: dict[int, bool] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def match(self, hashes: Iterable[int]) -> list[int]:
+        """The blocks that hold the longest cached prefix."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def take(self, shared: list[int], count: int) -> list[int] | None:
+        """Hold the `shared` blocks and `count` new ones. Returns them all, or None and changes nothing."""
+        if count + sum(self._holders[block] == 0 for block in shared) > self.free:
+            return None
+        for block in shared:
+            self._evictable.pop(block, None)
+        blocks = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def release(self, blocks: list[int]) -> None:
+        # Last block first: a prefix's tail is useless without its head, so it should be evicted before it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if self._hash_of[block] is None:
+                    self._blank.append(block)
+                else:
+                    self._evictable[block] = None
+
+    def cache(self, block: int, block_hash: int) -> None:
+        """Offer a full block to later requests. Of two blocks with the same content, the first is kept."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._record(block_hash, stored=True)
+
+    def take_events(self) -> tuple[list[int], list[int]]:
+        """The hashes stored and the hashes removed since the last call. No hash is in both."""
+        changes, self._changes = self._changes, {}
+        return [h for h, stored in changes.items() if stored], [h for h, stored in changes.items() if not stored]
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        block_hash = self._hash_of[block]
+        assert block_hash is not None
+        self._hash_of[block] = None
+        del self._block_of[block_hash]
+        self._record(block_hash, stored=False)
+        return block
+
+    def _record(self, block_hash: int, *, stored: bool) -> None:
+        # Changes to one hash alternate, so a second one undoes the first.
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = stored

@@ -1,0 +1,195 @@
+"""Decides what each step computes.
+
+There are no prefill and decode phases: a sequence has tokens whose KV is missing, and a step has a budget of tokens.
+`plan` assumes that its step will run, and never needs a token's value, so the next step can be planned while this one
+runs. The owner must run every planned step whole and in order, even for a sequence that has finished meanwhile.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from commutator.scheduling.block_pool import BlockPool
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Sequence:
+    # Prompt and generated tokens, those of planned steps included.
+    length: int
+    max_length: int
+    # One for each full block whose tokens are known. The owner appends to it as tokens arrive.
+    hashes: list[int]
+    # Leading tokens whose KV another worker will send.
+    remote_tokens: int = 0
+
+    blocks: list[int] = field(default_factory=list, init=False)
+    # Tokens whose KV is in the blocks once the planned steps have run.
+    computed: int = field(default=0, init=False)
+    offered_blocks: int = field(default=0, init=False)
+    # Tokens found in the cache when the sequence first started.
+    cached_tokens: int | None = field(default=None, init=False)
+
+
+SequenceT = TypeVar("SequenceT", bound=Sequence)
+
+
+@dataclass(slots=True)
+class Chunk(Generic[SequenceT]):
+    """Compute the KV of positions `start` to `end`, and then, if `samples`, the next token."""
+
+    sequence: SequenceT
+    start: int
+    end: int
+    blocks: list[int]
+    samples: bool
+
+
+@dataclass(slots=True)
+class Step(Generic[SequenceT]):
+    chunks: list[Chunk[SequenceT]] = field(default_factory=list)
+    # Once the earlier steps have run, fill these positions from another worker, then call `received`.
+    fetches: list[Chunk[SequenceT]] = field(default_factory=list)
+
+
+@dataclass(eq=False, frozen=True)
+class Pin:
+    blocks: list[int]
+    expires_s: float
+
+
+class Scheduler(Generic[SequenceT]):
+    def __init__(self, *, blocks: int, block_size: int, max_sequences: int, max_step_tokens: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.block_size = block_size
+        self.max_sequences = max_sequences
+        self.preemptions = 0
+        self._max_step_tokens = max_step_tokens
+        self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
+        # Oldest first.
+        self._running: dict[SequenceT, None] = {}
+        self._receiving: set[SequenceT] = set()
+        self._pins: set[Pin] = set()
+
+    @property
+    def capacity_tokens(self) -> int:
+        return self.pool.size * self.block_size
+
+    def add(self, sequence: SequenceT) -> None:
+        if not 0 < sequence.length < sequence.max_length <= self.capacity_tokens:
+            raise ValueError(f"a sequence of {sequence.length} to {sequence.max_length} tokens can never be run")
+        self._waiting[sequence] = None
+
+    def finish(self, sequence: SequenceT) -> None:
+        """Forget a sequence in any state. A transfer into its blocks must have stopped first."""
+        self._waiting.pop(sequence, None)
+        self._running.pop(sequence, None)
+        self._receiving.discard(sequence)
+        self._offer_blocks(sequence)
+        self.pool.release(sequence.blocks)
+        # A new list, since a planned chunk may still read the old one.
+        sequence.blocks = []
+        sequence.computed = sequence.offered_blocks = 0
+
+    def plan(self) -> Step[SequenceT]:
+        step: Step[SequenceT] = Step()
+        budget = self._max_step_tokens
+        preemptions = self.preemptions
+        for sequence in list(self._running):
+            if budget and sequence.length < sequence.max_length and self._make_room(sequence):
+                budget -= self._advance(sequence, budget, step)
+        # After a preemption, a newcomer would only take the blocks that were just found to be short.
+        while budget and self._waiting and self.preemptions == preemptions:
+            sequence = next(iter(self._waiting))
+            if not self._admit(sequence):
+                break
+            remote_end = min(sequence.remote_tokens, sequence.length - 1)
+            if remote_end > sequence.computed:
+                self._receiving.add(sequence)
+                step.fetches.append(Chunk(sequence, sequence.computed, remote_end, sequence.blocks, samples=False))
+            else:
+                self._running[sequence] = None
+                budget -= self._advance(sequence, budget, step)
+        return step
+
+    def received(self, fetch: Chunk[SequenceT], *, succeeded: bool) -> None:
+        """End a wait for remote KV. After a failure the sequence computes those tokens itself."""
+        sequence = fetch.sequence
+        if sequence in self._receiving:
+            self._receiving.remove(sequence)
+            self._running[sequence] = None
+            sequence.remote_tokens = 0
+            if succeeded:
+                sequence.computed = fetch.end
+
+    def pin(self, sequence: SequenceT, expires_s: float) -> Pin:
+        """Keep a sequence's blocks past its end, for another worker to read."""
+        pin = Pin(list(sequence.blocks), expires_s)
+        self.pool.take(pin.blocks, 0)
+        self._pins.add(pin)
+        return pin
+
+    def unpin(self, pin: Pin) -> None:
+        if pin in self._pins:
+            self._pins.remove(pin)
+            self.pool.release(pin.blocks)
+
+    def expire_pins(self, now_s: float) -> None:
+        for pin in [pin for pin in self._pins if pin.expires_s <= now_s]:
+            self.unpin(pin)
+
+    def _admit(self, sequence: SequenceT) -> bool:
+        if len(self._running) + len(self._receiving) >= self.max_sequences:
+            return False
+        # The last token is always computed, because sampling needs its logits.
+        hits = self.pool.match(sequence.hashes[: (sequence.length - 1) // self.block_size])
+        # Room for the whole prompt at once, or long prompts would preempt each other halfway.
+        blocks = self.pool.take(hits, self._blocks_for(sequence.length) - len(hits))
+        if blocks is None:
+            return False
+        del self._waiting[sequence]
+        sequence.blocks = blocks
+        sequence.offered_blocks = len(hits)
+        sequence.computed = len(hits) * self.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return True
+
+    def _make_room(self, sequence: SequenceT) -> bool:
+        """Give a running sequence blocks for its length, at the cost of younger ones. False if it was preempted."""
+        while sequence in self._running:
+            missing = self._blocks_for(sequence.length) - len(sequence.blocks)
+            if missing == 0:
+                return True
+            if blocks := self.pool.take([], missing):
+                sequence.blocks += blocks
+                return True
+            self._preempt(next(reversed(self._running)))
+        return False
+
+    def _preempt(self, sequence: SequenceT) -> None:
+        self.preemptions += 1
+        self.finish(sequence)
+        if sequence.length < sequence.max_length:
+            self._waiting[sequence] = None
+            self._waiting.move_to_end(sequence, last=False)
+
+    def _advance(self, sequence: SequenceT, budget: int, step: Step[SequenceT]) -> int:
+        start = sequence.computed
+        end = sequence.computed = min(sequence.length, start + budget)
+        samples = end == sequence.length
+        step.chunks.append(Chunk(sequence, start, end, sequence.blocks, samples))
+        if samples:
+            sequence.length += 1
+        # Offered before the step runs, so that requests in one step share a prefix. That is safe because a layer
+        # writes all of a step's KV before it attends to any.
+        self._offer_blocks(sequence)
+        return end - start
+
+    def _offer_blocks(self, sequence: SequenceT) -> None:
+        full = min(sequence.computed // self.block_size, len(sequence.hashes))
+        while sequence.offered_blocks < full:
+            self.pool.cache(sequence.blocks[sequence.offered_blocks], sequence.hashes[sequence.offered_blocks])
+            sequence.offered_blocks += 1
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

@@ -1,0 +1,1 @@
+"""Serves one engine on the network."""
