@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MAX_UNREAD_OUTPUTS = 4096
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Job(Sequence):
     request: TokenRequest
     # The prompt, then everything generated.

@@ -73,7 +73,7 @@ class _Alternative(msgspec.Struct):
 
 
 class _TokenYield(msgspec.Struct):
-    token_ids: list[int] = []
+    token_ids: list[int] | None = None
     finish_reason: Literal["stop", "eos", "length", "cancelled"] | None = None
     log_probs: list[float] | None = None
     top_logprobs: list[list[_Alternative]] | None = None
@@ -113,12 +113,14 @@ class TokenFileEngine(TokenEngine):
 def _as_output(yielded: Any) -> TokenOutput:
     try:
         item = msgspec.convert(yielded, _TokenYield)
-        output = TokenOutput(item.token_ids)
+        if item.token_ids is None and item.finish_reason is None:
+            raise ValueError("it has neither `token_ids` nor `finish_reason`")
+        output = TokenOutput(item.token_ids or [])
         if item.log_probs is not None:
-            tops = item.top_logprobs or [[] for _ in item.token_ids]
+            tops = item.top_logprobs or [[] for _ in output.token_ids]
             output.logprobs = [
                 Logprobs(chosen, [(other.token_id, other.logprob) for other in top])
-                for _, chosen, top in zip(item.token_ids, item.log_probs, tops, strict=True)
+                for _, chosen, top in zip(output.token_ids, item.log_probs, tops, strict=True)
             ]
     except (msgspec.ValidationError, ValueError) as error:
         raise RequestError(

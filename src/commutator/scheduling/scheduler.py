@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from commutator.scheduling.block_pool import BlockPool
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Sequence:
     # Prompt and generated tokens, those of planned steps included.
     length: int

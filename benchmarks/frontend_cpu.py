@@ -1,0 +1,184 @@
+"""Frontend CPU per streamed token, against NVIDIA Dynamo's. Linux only.
+
+Each frontend has one core to itself, routes by KV cache, and fronts two simulated workers with the same timing
+formula. The workers and this client share the other cores. The two systems take turns, started afresh each round.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from commutator.model.source import ModelSource
+
+WORKERS = 2
+BLOCK_SIZE = 16
+BLOCKS = 16384
+FRONTEND_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
+WORDS = (Path(__file__).parents[1] / "LICENSE").read_text().split()
+
+
+def commutator_commands(options, folder, port, scratch):
+    run = f"{sys.executable} -m commutator run --discovery file:{scratch}/discovery".split()
+    flags = f"--model-name m --workers {WORKERS} --kv-cache-block-size {BLOCK_SIZE} -- --kv-cache-blocks {BLOCKS}"
+    workers = [*run, "in=dyn://bench.sim.generate", "out=sim", folder, *flags.split(), "--speedup", options.speedup]
+    return [*run, "in=http", "out=dyn", "--http-port", port], workers, {}
+
+
+def dynamo_commands(options, folder, port, scratch):
+    environment = {
+        "DYN_DISCOVERY_BACKEND": "file",
+        "DYN_FILE_KV": f"{scratch}/discovery",
+        "DYN_EVENT_PLANE": "zmq",
+        "DYN_TCP_RPC_HOST": "127.0.0.1",
+        "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
+        "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+        # We log nothing for a request, so neither should it.
+        "DYN_LOG": "warn",
+    }
+    frontend = f"-m dynamo.frontend --http-host 127.0.0.1 --http-port {port} --router-mode kv --tokenizer fastokens"
+    workers = (
+        f"-m dynamo.mocker --model-name m --num-workers {WORKERS} --block-size {BLOCK_SIZE} "
+        f"--num-gpu-blocks-override {BLOCKS} --speedup-ratio {options.speedup} --model-path"
+    )
+    python = options.dynamo_python
+    return [python, *frontend.split()], [python, *workers.split(), folder], environment
+
+
+@contextmanager
+def deployment(commands, options, folder):
+    """Yields the frontend's process and port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+        frontend, workers, environment = commands(options, folder, port, scratch)
+        processes = [
+            subprocess.Popen(
+                ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
+                env=os.environ | environment,
+                stdout=log,
+                stderr=log,
+            )
+            for command, cores in ((frontend, [FRONTEND_CORE]), (workers, OTHER_CORES))
+        ]
+        try:
+            wait_until_listed(port)
+            yield psutil.Process(processes[0].pid), port
+        except Exception:
+            print(Path(scratch, "log").read_text()[-4000:], file=sys.stderr)
+            raise
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+
+
+def wait_until_listed(port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(240):
+        with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/v1/models", timeout=5) as response:
+            if json.load(response)["data"]:
+                time.sleep(3)  # For the second worker.
+                return
+        time.sleep(0.5)
+    raise TimeoutError("the model was never listed")
+
+
+class Stream(asyncio.Protocol):
+    """Keeps what arrives and parses it afterwards, so that the client is never what holds the frontend back."""
+
+    def __init__(self, body):
+        self.body = json.dumps(body).encode()
+        self.reads = []
+        self.done = asyncio.get_running_loop().create_future()
+
+    def connection_made(self, transport):
+        head = (
+            "POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nconnection: close\r\ncontent-type: application/json"
+        )
+        transport.write(f"{head}\r\ncontent-length: {len(self.body)}\r\n\r\n".encode() + self.body)
+
+    def data_received(self, data):
+        self.reads.append(data)
+
+    def connection_lost(self, error):
+        self.done.set_result(b"".join(self.reads))
+
+
+async def load(port, streams, tokens, rng):
+    """Returns how many events and how many reads there were."""
+
+    async def one():
+        body = {
+            "model": "m",
+            "messages": [{"role": "user", "content": " ".join(rng.choices(WORDS, k=30))}],
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        _, stream = await asyncio.get_running_loop().create_connection(lambda: Stream(body), "127.0.0.1", port)
+        response = await stream.done
+        assert re.findall(rb'"completion_tokens":(\d+)', response)[-1:] == [b"%d" % tokens], response[-500:]
+        return response.count(b"data: {"), len(stream.reads)
+
+    async with asyncio.timeout(600):
+        results = await asyncio.gather(*(one() for _ in range(streams)))
+    return [sum(column) for column in zip(*results, strict=True)]
+
+
+def measure(commands, options, folder, seed):
+    rng = random.Random(seed)
+    with deployment(commands, options, folder) as (frontend, port):
+        uvloop.run(load(port, options.streams, 50, rng))
+        cpu_before, started = sum(frontend.cpu_times()[:2]), time.perf_counter()
+        events, reads = uvloop.run(load(port, options.streams, options.tokens, rng))
+        cpu_s, wall_s = sum(frontend.cpu_times()[:2]) - cpu_before, time.perf_counter() - started
+        tokens = options.streams * options.tokens
+        cost_us = cpu_s / tokens * 1e6
+        return cost_us, (
+            f"{cost_us:5.1f} µs/token, {tokens / wall_s:5.0f} tokens/s, {events / tokens:.2f} events and "
+            f"{reads / tokens:.2f} reads a token, {frontend.memory_info().rss >> 20} MiB"
+        )
+
+
+def main(options):
+    if not OTHER_CORES:
+        sys.exit("This benchmark needs at least two cores.")
+    os.sched_setaffinity(0, OTHER_CORES)
+    folder = ModelSource.find(options.model).folder
+    systems = {"commutator": commutator_commands, "dynamo": dynamo_commands}
+    costs = {name: [] for name in systems}
+    for number in range(1, options.rounds + 1):
+        for name, commands in systems.items():
+            cost_us, summary = measure(commands, options, folder, number)
+            costs[name].append(cost_us)
+            print(f"round {number}: {name:10} {summary}", flush=True)
+    ours, theirs = (statistics.median(values) for values in costs.values())
+    print(f"medians: commutator {ours:.1f}, Dynamo {theirs:.1f} µs/token")
+    print(f"ratio: {ours / theirs:.2f} (the target is at most 0.5)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dynamo-python", required=True, help="the Python of an environment that has Dynamo")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--streams", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=600, help="in each stream")
+    parser.add_argument("--speedup", type=float, default=0.5, help="of the workers; keep it low so no writes merge")
+    parser.add_argument("--rounds", type=int, default=3)
+    main(parser.parse_args())

@@ -1,0 +1,61 @@
+import subprocess
+import sys
+
+import pytest
+
+from commutator.cli.interpret import interpret
+from commutator.launch.config import HttpInput, StdinInput
+from commutator.protocol.errors import SetupError
+from commutator.runtime.address import Endpoint
+
+
+def parse(line):
+    command, *arguments = line.split()
+    return interpret(command, arguments)
+
+
+def test_serve_is_short_for_run_with_safe_defaults():
+    config = parse("serve org/m")
+    assert config == parse("run --model-path org/m out=torch in=http")
+    assert (config.input, config.router_mode, config.output.block_size) == (HttpInput("127.0.0.1", 8000), "kv", 16)
+
+
+def test_words_and_flags_mix_and_the_rest_is_the_engines():
+    config = parse("run out=sim --workers 2 org/m in=dyn://a.b.c -- --workers 9 in=http")
+    assert (config.input, config.output.workers) == (Endpoint("a", "b", "c"), 2)
+    assert config.output.arguments == ("--workers", "9", "in=http")
+
+
+def test_a_pipe_is_the_default_input_off_a_terminal():
+    assert parse("run org/m").input == StdinInput()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run in=ftp m", "not an input"),
+        ("run in=dyn://a.b m", "namespace.component.endpoint"),
+        ("run in=text m", "needs a terminal"),
+        ("run out=other m", "Choose torch, sim"),
+        ("run out=pytok m", "pytok:FILE"),
+        ("run out=pystr:absent.py", "no file absent.py"),
+        ("serve a b", "one model"),
+        ("serve in=stdin m", "one input"),
+        ("serve out=dyn m", "workers hold the models"),
+        ("serve out=dyn --workers 2", "--workers has no effect"),
+        ("run in=stdin m --http-port 1", "--http-port has no effect"),
+        ("run in=dyn://a.b.c out=dyn", "engine of its own"),
+        ("run in=dyn://a.b.c m --namespace z", "contradicts"),
+        ("serve m --namespace a/b", "not a namespace"),
+        ("serve m --workers 2 --discovery memory", "within one process"),
+        ("serve m --gpus-per-worker 2", "out=vllm"),
+    ],
+)
+def test_contradictions_are_refused(line, message):
+    with pytest.raises(SetupError, match=message):
+        parse(line)
+
+
+def test_the_command_imports_neither_torch_nor_transformers():
+    code = "import sys, commutator.cli.main; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,141 @@
+"""The catalog, the pools and the router together, over real connections."""
+
+import asyncio
+
+import msgspec
+import openai
+import pytest
+
+from commutator.engines.registry import load_engine
+from commutator.model.card import ModelCard, TokenSpec, WorkerDetails
+from commutator.pipeline.catalog import Catalog
+from commutator.protocol.engine import EngineLimits
+from commutator.router.router import RouterMode
+from commutator.runtime.runtime import Runtime
+from commutator.runtime.store import MemoryStore
+from tests.support.engines import ScriptedEngine, spec_for
+from tests.support.models import write_tiny_folder
+from tests.support.stack import ENDPOINT, open_stack
+from tests.support.waiting import running, until
+
+
+class Publishing(ScriptedEngine):
+    async def run(self, kv):
+        self.kv = kv
+        await super().run(kv)
+
+
+async def cached_tokens(stack, prompt):
+    answer = await stack.client.completions.create(model="m", prompt=prompt, max_tokens=2)
+    return answer.usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(RouterMode.KV, 96), (RouterMode.ROUND_ROBIN, 0)])
+async def test_only_kv_mode_returns_a_prompt_to_its_cache(tiny, mode, expected):
+    async with open_stack(mode) as stack:
+        for _ in range(3):
+            await stack.add_worker(spec_for("sim", tiny, "--speedup", 100))
+        for letter in "abcd":
+            assert await cached_tokens(stack, letter * 100) == 0
+            assert await cached_tokens(stack, letter * 100 + "more") == expected
+
+
+async def test_the_index_equals_the_cache_through_evictions_and_for_a_late_frontend(stack, tiny):
+    spec = spec_for("sim", tiny, "--speedup", 100, "--kv-cache-blocks", 20, block_size=8)
+    engine = load_engine(spec)
+    await stack.add_worker(spec, engine)
+    await asyncio.gather(*(cached_tokens(stack, letter * 50) for letter in "abcdefgh"))
+    cache = set(engine.scheduler.pool._block_of)
+    assert 0 < len(cache) <= 20
+    assert set(stack.router().index._holders) == cache
+    async with Runtime(MemoryStore(beside=stack.store)) as runtime:
+        late = Catalog(runtime, None, RouterMode.KV)
+        async with running(late.run()):
+            await until(lambda: late.models and set(late.models["m"][0].pool.router.index._holders) == cache)
+
+
+async def test_a_lost_event_brings_a_snapshot_and_a_clear_empties_the_index(stack, tiny, caplog):
+    engine = Publishing()
+    await stack.add_worker(spec_for("test", tiny), engine)
+    index = stack.router().index
+    engine.kv.update([1], [])
+    await until(lambda: len(index) == 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engine.kv, "_publish", lambda event: None)
+        engine.kv.update([2], [])
+    engine.kv.update([3], [])
+    await until(lambda: len(index) == 3)
+    assert caplog.text.count("were lost") == 1
+    engine.kv.clear()
+    await until(lambda: len(index) == 0)
+
+
+async def test_each_rank_is_a_target(stack, tiny):
+    engine = ScriptedEngine(b"a")
+    engine.limits = EngineLimits(ranks=2)
+    await stack.add_worker(spec_for("test", tiny), engine)
+    for _ in range(4):
+        await stack.chat()
+    assert [request.rank for request in engine.requests] == [0, 1, 0, 1]
+
+
+async def test_requests_wait_for_a_full_worker_and_all_finish(stack, tiny):
+    await stack.add_worker(spec_for("sim", tiny, "--speedup", 20, "--max-sequences", 2))
+    answers = await asyncio.gather(*(stack.chat(max_tokens=5) for _ in range(20)))
+    assert [answer.usage.completion_tokens for answer in answers] == [5] * 20
+
+
+async def test_a_leaving_worker_finishes_its_stream_and_held_requests_are_told(stack, tiny, monkeypatch):
+    monkeypatch.setattr("commutator.pipeline.pool.MAX_HELD_REQUESTS", 1)
+    release = asyncio.Event()
+
+    class Slow(ScriptedEngine):
+        limits = EngineLimits(max_requests=1)
+
+        async def generate(self, request):
+            self.active += 1
+            await release.wait()
+            async for output in super().generate(request):
+                yield output
+
+    engine = Slow(b"done")
+    worker = await stack.add_worker(spec_for("test", tiny), engine)
+    first = asyncio.create_task(stack.chat())
+    await until(lambda: engine.active)
+    held = asyncio.create_task(stack.chat())
+    await until(lambda: stack.router()._held)
+    with pytest.raises(openai.RateLimitError):
+        await stack.chat()
+    worker.cancel()
+    with pytest.raises(openai.InternalServerError, match="no worker"):
+        await held
+    release.set()
+    assert (await first).choices[0].message.content == "done"
+
+
+async def test_workers_with_different_cards_each_get_their_own_prompt(stack, tmp_path, caplog):
+    workers = [
+        await stack.add_worker(
+            spec_for("echo_core", write_tiny_folder(tmp_path / text, template=text), "--delay-ms", 0)
+        )
+        for text in ("old", "new")
+    ]
+
+    async def answers():
+        return {(await stack.chat()).choices[0].message.content for _ in range(40)}
+
+    assert await answers() == {"old", "new"}
+    assert "differ" in caplog.text
+    workers[0].cancel()
+    await until(lambda: stack.catalog.workers_of("m") == 1)
+    assert await answers() == {"new"}
+
+
+async def test_unusable_cards_are_logged_and_other_models_are_served(stack, caplog):
+    lost_files = WorkerDetails(ModelCard(1, "lost", TokenSpec(8, 1, 1, (), {}, {"tokenizer.json": "00"})))
+    async with Runtime(MemoryStore(beside=stack.store)) as runtime:
+        for details in ({}, {"card": {"version": 2}}, {"card": {"version": 1}}, msgspec.to_builtins(lost_files)):
+            await runtime.serve(ENDPOINT, {}, details)
+        await stack.add_worker(spec_for("echo_full"))
+        await until(lambda: all(text in caplog.text for text in ("version 2", "card is damaged", "is missing")))
+        assert list(stack.catalog.models) == ["m"]

@@ -1,0 +1,122 @@
+import random
+from collections import Counter
+
+import pytest
+
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import KvEvents, pack_tokens
+from commutator.router.index import Target
+from commutator.router.load import Ticket
+from commutator.router.router import Router, RouterMode
+
+SYSTEM = list(range(1000))
+
+
+def ticket_for(tokens):
+    return Ticket(len(tokens), extend_block_hashes([], pack_tokens(tokens), 16))
+
+
+def router_with(workers, mode=RouterMode.KV, max_requests=None):
+    router = Router(mode, 16, seed=0)
+    for instance in range(workers):
+        router.add_target(Target(instance), max_requests)
+    return router
+
+
+def warm(router, instance, tokens):
+    router.index.apply(Target(instance), KvEvents(1, 0, reset=True, stored=ticket_for(tokens).hashes))
+
+
+def route(router, tokens):
+    ticket = ticket_for(tokens)
+    router.submit(ticket)
+    assert router.assign() == [ticket]
+    return ticket
+
+
+def test_the_longest_prefix_wins_even_on_a_worker_with_some_load():
+    router = router_with(3)
+    warm(router, 1, SYSTEM[:500])
+    warm(router, 2, SYSTEM)
+    tickets = [route(router, [*SYSTEM, number]) for number in range(3)]
+    assert [(ticket.load.target, ticket.new_tokens) for ticket in tickets] == [(Target(2), 9)] * 3
+
+
+def test_a_prefix_counts_from_the_moment_it_is_routed():
+    router = router_with(2)
+    first, second = route(router, SYSTEM), route(router, SYSTEM[:900] + [5] * 100)
+    assert second.load is first.load
+    assert second.new_tokens == 1000 - 896
+
+
+def test_a_burst_on_one_system_prompt_uses_every_worker():
+    router = router_with(4)
+    warm(router, 0, SYSTEM)
+    counts = Counter(route(router, SYSTEM + [number] * 20).load.target for number in range(64))
+    assert len(counts) == 4
+    assert max(counts.values()) <= 32
+
+
+@pytest.mark.parametrize("mode", [RouterMode.KV, RouterMode.ROUND_ROBIN, RouterMode.LEAST_LOADED])
+def test_idle_workers_take_turns(mode):
+    router = router_with(3, mode)
+    chosen = []
+    for number in range(6):
+        ticket = route(router, [number] * 40)
+        chosen.append(ticket.load.target.instance)
+        router.finish(ticket)
+    assert chosen == [0, 1, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(RouterMode.LEAST_LOADED, 1), (RouterMode.ROUND_ROBIN, 0)])
+def test_only_least_loaded_follows_the_load(mode, expected):
+    router = router_with(2, mode)
+    route(router, [1])
+    router.finish(route(router, [2]))
+    assert route(router, [3]).load.target.instance == expected
+
+
+def test_random_reaches_every_worker():
+    router = router_with(4, RouterMode.RANDOM)
+    counts = Counter(route(router, [1]).load.target for _ in range(400))
+    assert min(counts[Target(instance)] for instance in range(4)) > 60
+
+
+def test_the_choice_waits_while_every_worker_is_full():
+    router = router_with(2, max_requests=1)
+    _, second = route(router, [1]), route(router, [2])
+    gone, third, fourth = (ticket_for([number]) for number in range(3))
+    for ticket in (gone, third, fourth):
+        router.submit(ticket)
+    assert router.assign() == []
+    router.finish(gone)
+    router.finish(second)
+    assert router.assign() == [third]
+    assert third.load.target == Target(1)
+    router.add_target(Target(9))
+    assert router.assign() == [fourth]
+
+
+@pytest.mark.parametrize("mode", RouterMode)
+def test_every_booking_is_returned(mode):
+    rng = random.Random(1)
+    router = router_with(3, mode, max_requests=4)
+    tickets = []
+    for _ in range(2000):
+        action = rng.random()
+        if action < 0.4 or not tickets:
+            tickets.append(ticket_for(SYSTEM[: rng.randint(1, 200)]))
+            router.submit(tickets[-1])
+        elif action < 0.6:
+            router.prefilled(rng.choice(tickets))
+        elif action < 0.98:
+            router.finish(tickets.pop(rng.randrange(len(tickets))))
+        else:
+            router.remove_target(Target(1))
+            router.add_target(Target(1), 4)
+        router.assign()
+    for ticket in tickets:
+        router.finish(ticket)
+    assert [(load.requests, load.queued_tokens, load.prefilling) for load in router.loads.values()] == [
+        (0, 0, set())
+    ] * 3

@@ -1,0 +1,140 @@
+import asyncio
+import os
+import shutil
+import sys
+from contextlib import aclosing
+
+import msgspec
+import pytest
+
+from commutator.protocol.errors import SetupError
+from commutator.runtime.address import Endpoint, private_namespace
+from commutator.runtime.discovery import watch_instances
+from commutator.runtime.file_store import FileStore, default_directory
+from commutator.runtime.runtime import Runtime
+from commutator.runtime.store import MemoryStore
+
+
+@pytest.fixture(params=["memory", "file"])
+async def stores(request, tmp_path):
+    """Two leases on one store."""
+    first = MemoryStore() if request.param == "memory" else FileStore(tmp_path)
+    second = MemoryStore(beside=first) if request.param == "memory" else FileStore(tmp_path)
+    yield first, second
+    await first.close()
+    await second.close()
+
+
+async def test_list_goes_by_prefix(stores):
+    writer, reader = stores
+    for key in ("a/1", "a/../é %2F", "ab/1"):
+        await writer.put(key, key.encode())
+    assert await reader.list("a/") == {"a/1": b"a/1", "a/../é %2F": "a/../é %2F".encode()}
+
+
+async def test_watch_sees_puts_changes_deletes_and_a_closed_lease(stores):
+    writer, reader = stores
+    async with aclosing(reader.watch("a/")) as watch:
+        assert await anext(watch) == {}
+        await writer.put("a/1", b"x")
+        assert await anext(watch) == {"a/1": b"x"}
+        await writer.put("a/1", b"y")
+        assert await anext(watch) == {"a/1": b"y"}
+        await writer.put("a/2", b"z")
+        await writer.delete("a/1")
+        assert await anext(watch) == {"a/2": b"z"}
+        await writer.close()
+        assert await anext(watch) == {}
+
+
+async def test_blobs_are_unlisted_and_end_with_their_lease(stores):
+    writer, reader = stores
+    content = os.urandom(3 << 20)
+    await writer.put_blob("ab12", content)
+    assert await reader.get_blob("ab12") == content
+    assert await reader.get_blob("../ab12") is None
+    assert await reader.list("") == {}
+    await writer.close()
+    assert await reader.get_blob("ab12") is None
+
+
+async def test_instances_are_scoped_and_private_ones_are_hidden(stores):
+    writer, reader = stores
+    public, sibling, private = (
+        Endpoint("n", "c", "e"),
+        Endpoint("n", "c", "e2"),
+        Endpoint(private_namespace(), "c", "e"),
+    )
+
+    async def seen(scope):
+        async with aclosing(watch_instances(reader, scope)) as watch:
+            return {instance.endpoint for instance in (await anext(watch)).values()}
+
+    async with Runtime(writer) as runtime:
+        for endpoint in (public, sibling, private):
+            await runtime.serve(endpoint, {})
+        assert await seen(None) == await seen("n") == {public, sibling}
+        assert await seen(public) == {public}
+        assert await seen(private.namespace) == {private}
+
+
+async def test_newer_and_damaged_records_are_skipped_and_unknown_fields_ignored(stores, caplog):
+    writer, reader = stores
+    endpoint = {"namespace": "n", "component": "c", "name": "e"}
+    record = {"version": 1, "id": 7, "endpoint": endpoint, "host": "127.0.0.1", "port": 1, "added_later": True}
+    await writer.put("instances/n/c/e/7", msgspec.json.encode(record))
+    await writer.put("instances/n/c/e/8", b'{"version": 2}')
+    await writer.put("instances/n/c/e/9", b"\xff{")
+    async with aclosing(watch_instances(reader, None)) as watch:
+        assert list(await anext(watch)) == [7]
+    assert "version 2" in caplog.text
+    assert "damaged" in caplog.text
+
+
+HOLDER = """
+import asyncio, os, pathlib, sys
+from commutator.runtime.file_store import FileStore
+
+async def main():
+    await FileStore(pathlib.Path(sys.argv[1])).put("key", b"value")
+    if os.fork() == 0:
+        print("forked", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_lease_outlasts_a_blocked_loop_but_not_a_kill_even_if_a_fork_lives_on(tmp_path):
+    pipe = asyncio.subprocess.PIPE
+    holder = await asyncio.create_subprocess_exec(sys.executable, "-c", HOLDER, tmp_path, stdin=pipe, stdout=pipe)
+    try:
+        assert await holder.stdout.readline() == b"forked\n"
+        async with aclosing(FileStore(tmp_path).watch("")) as watch:
+            assert await anext(watch) == {"key": b"value"}
+            holder.kill()
+            assert await anext(watch) == {}
+        assert list(tmp_path.iterdir()) == []
+    finally:
+        holder.stdin.close()
+        await holder.communicate()
+
+
+async def test_records_and_blobs_return_after_the_folder_is_deleted(tmp_path):
+    writer, reader = FileStore(tmp_path / "d"), FileStore(tmp_path / "d")
+    await writer.put_blob("ab", b"blob")
+    await writer.put("key", b"value")
+    shutil.rmtree(tmp_path / "d")
+    async with aclosing(reader.watch("")) as watch:
+        assert await anext(watch) == {}
+        assert await anext(watch) == {"key": b"value"}
+    assert await reader.get_blob("ab") == b"blob"
+    await writer.close()
+
+
+def test_a_default_folder_that_others_can_write_to_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    default_directory().chmod(0o777)
+    with pytest.raises(SetupError, match="Other users"):
+        default_directory()

@@ -1,0 +1,47 @@
+import json
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from commutator.model.detokenizer import _ALPHABET
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END = 256
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant: "
+
+
+def byte_tokenizer():
+    """A token's id is its byte, and 256 ends a turn."""
+    tokenizer = Tokenizer(models.BPE(dict(_ALPHABET), []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    return tokenizer
+
+
+def write_tiny_folder(path, *, template=TEMPLATE, **config):
+    path.mkdir(parents=True, exist_ok=True)
+    byte_tokenizer().save(str(path / "tokenizer.json"))
+    (path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": template}))
+    config = {"model_type": "llama", "vocab_size": 257, "max_position_embeddings": 1024, **config}
+    (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+def write_random_model(path, model_type="llama", **overrides):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
+    # Large weights, or attention would be nearly uniform and a wrong mask or position would go unnoticed.
+    sizes |= {"init_std": 0.3, "ffn_dim": 96} if model_type == "opt" else {"initializer_range": 0.3}
+    if model_type not in ("gpt2", "opt"):
+        sizes |= {"num_key_value_heads": 2, "intermediate_size": 96}
+    ids = {"vocab_size": 257, "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(sizes | ids | overrides)))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(std=0.1)
+    model.save_pretrained(write_tiny_folder(path))
+    return path

@@ -1,0 +1,73 @@
+"""A frontend and workers in the test's own process, joined by real sockets."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import httpx2
+import openai
+
+from commutator.engines.registry import load_engine
+from commutator.frontend.http_server import listen, serve_http, url_of
+from commutator.pipeline.catalog import Catalog
+from commutator.router.router import RouterMode
+from commutator.runtime.address import Endpoint
+from commutator.runtime.runtime import Runtime
+from commutator.runtime.store import MemoryStore
+from commutator.worker.worker import serve_engine
+from tests.support.waiting import running, until
+
+ENDPOINT = Endpoint("test", "backend", "generate")
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+class Stack:
+    def __init__(self, exits, store, catalog, url):
+        self._exits = exits
+        self.store = store
+        self.catalog = catalog
+        self.url = url
+        self.http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60)
+        self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http)
+
+    async def add_worker(self, spec, engine=None):
+        """Returns its task: cancel that to stop it."""
+        engine = engine or load_engine(spec)
+        before = self.catalog.workers_of(spec.model_name)
+
+        async def work():
+            async with Runtime(MemoryStore(beside=self.store)) as runtime:
+                await serve_engine(runtime, ENDPOINT, engine, spec, lambda: None)
+
+        task = asyncio.create_task(work())
+
+        async def stop():
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+        self._exits.push_async_callback(stop)
+        await until(lambda: task.done() or self.catalog.workers_of(spec.model_name) > before)
+        if task.done():
+            task.result()
+        return task
+
+    def router(self, name="m"):
+        return self.catalog.models[name][0].pool.router
+
+    async def chat(self, **options):
+        return await self.client.chat.completions.create(**{"model": "m", "messages": HELLO, **options})
+
+    async def chunks(self, **options):
+        return [chunk async for chunk in await self.chat(stream=True, **options)]
+
+
+@asynccontextmanager
+async def open_stack(mode=RouterMode.KV):
+    async with AsyncExitStack() as exits:
+        store = MemoryStore()
+        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode)
+        await exits.enter_async_context(running(catalog.run()))
+        listener = listen("127.0.0.1", 0)
+        stack = Stack(exits, store, catalog, url_of(listener))
+        await exits.enter_async_context(running(serve_http(catalog, listener)))
+        exits.push_async_callback(stack.http.aclose)
+        yield stack

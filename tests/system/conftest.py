@@ -1,0 +1,92 @@
+import os
+import re
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2
+import openai
+import psutil
+import pytest
+
+from tests.support.waiting import wait_for
+
+COMMUTATOR = str(Path(sys.executable).parent / "commutator")
+
+
+class Command:
+    """A `commutator` process, as started in a terminal of its own."""
+
+    def __init__(self, arguments, log, environment):
+        self._log = log
+        self._client = None
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [COMMUTATOR, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ready(self):
+        wait_for(lambda: "Ready: " in self.log or self.process.poll() is not None, 240)
+        assert self.process.poll() is None, self.log
+        return self
+
+    @property
+    def client(self):
+        if self._client is None:
+            url = re.search(r"Ready: .* (http://\S+)", self.ready().log)[1]
+            http = httpx2.Client(trust_env=False, timeout=120)
+            self._client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=http)
+        return self._client
+
+    def models(self):
+        return [model.id for model in self.client.models.list()]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def end(self):
+        if self._client:
+            self._client.close()
+        with suppress(psutil.NoSuchProcess):
+            for process in self.descendants() if self.process.poll() is None else ():
+                process.kill()
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """The default discovery folder, but not the one that the developer's own servers use."""
+    return {**os.environ, "TMPDIR": str(tmp_path), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+
+
+@pytest.fixture
+def start(tmp_path, environment):
+    commands = []
+
+    def start(*arguments):
+        commands.append(Command(arguments, tmp_path / f"{len(commands)}.log", environment))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        command.end()
+
+
+@pytest.fixture
+def run(environment):
+    def run(*arguments, stdin=""):
+        command = [COMMUTATOR, *map(str, arguments)]
+        return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment, timeout=120)
+
+    return run
