@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from commutator.frontend.answers import gather
-from commutator.frontend.asgi import ClientGone, Receive, Scope, Send, cancel_on_disconnect, read_json, send_json
+from commutator.frontend.asgi import ClientGone, Headers, Receive, Scope, Send, read_json, send_json, while_connected
 from commutator.frontend.openai_format import ChatReply, CompletionReply, Reply, error_events, error_response
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Generation
@@ -44,10 +44,13 @@ class Exchange:
             await send_json(self.send, *error_response(error), _RETRY_SOON if error.fault.retryable else ())
 
     async def answer(self, reply: Reply, generation: Generation, *, stream: bool | None) -> None:
-        headers = ((b"x-request-id", reply.id.encode()),)
-        if not stream:
-            await send_json(self.send, 200, reply.whole(await gather(generation), generation.usage), headers)
-            return
+        respond = self._stream if stream else self._send_whole
+        await while_connected(self.receive, respond(reply, generation, ((b"x-request-id", reply.id.encode()),)))
+
+    async def _send_whole(self, reply: Reply, generation: Generation, headers: Headers) -> None:
+        await send_json(self.send, 200, reply.whole(await gather(generation), generation.usage), headers)
+
+    async def _stream(self, reply: Reply, generation: Generation, headers: Headers) -> None:
         send, event = self.send, reply.event
         async with aclosing(generation.deltas) as deltas:
             # Until the first delta, a refusal can still be a plain HTTP error.
@@ -106,15 +109,13 @@ class App:
         request = ChatRequest.parse(await read_json(exchange.receive))
         model, pipeline = self._catalog.find(request.model)
         reply = ChatReply(model, request)
-        with cancel_on_disconnect(exchange.receive):
-            await exchange.answer(reply, await pipeline.chat(request, reply.id), stream=request.stream)
+        await exchange.answer(reply, await pipeline.chat(request, reply.id), stream=request.stream)
 
     async def _complete(self, exchange: Exchange) -> None:
         request = CompletionRequest.parse(await read_json(exchange.receive))
         model, pipeline = self._catalog.find(request.model)
         reply = CompletionReply(model, request)
-        with cancel_on_disconnect(exchange.receive):
-            await exchange.answer(reply, await pipeline.complete(request, reply.id), stream=request.stream)
+        await exchange.answer(reply, await pipeline.complete(request, reply.id), stream=request.stream)
 
     async def _list_models(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, {"object": "list", "data": list(map(self._describe, self._catalog.models))})

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -11,11 +12,11 @@ import msgspec
 from commutator.model.card import ModelCard, WorkerDetails
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import GENERATE, KV_EVENTS, KvEvents, TextRequest, TokenOutput, TokenRequest
+from commutator.protocol.messages import GENERATE, KV_EVENTS, KvEvents, TextRequest, TokenRequest
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router, RouterMode
-from commutator.runtime.client import Connection
+from commutator.runtime.client import Connection, RemoteStream
 from commutator.runtime.discovery import Instance
 from commutator.runtime.runtime import Runtime
 
@@ -27,7 +28,6 @@ MAX_HELD_REQUESTS = 8192
 MAX_HOLD_S = 600.0
 _RECONNECT_S = 0.5
 _RESUBSCRIBE_S = 0.05
-_OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 
@@ -46,33 +46,34 @@ class WorkerPool:
         """Workers that can be reached now."""
         return len(self._connections)
 
-    def generate_tokens(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
-        hashes: list[int] = []
-        if self._uses_prefixes:
-            extend_block_hashes(hashes, request.prompt, self._block_size, request.salt, request.media)
-        return self._generate(request, Ticket(request.prompt_length, hashes), _OUTPUTS)
+    @asynccontextmanager
+    async def call(
+        self, request: TokenRequest | TextRequest, decoder: msgspec.msgpack.Decoder[T]
+    ) -> AsyncIterator[RemoteStream[T]]:
+        """Send the request to the router's choice, and keep its load booked until the block ends.
 
-    def generate_text(self, request: TextRequest, decoder: msgspec.msgpack.Decoder[T]) -> AsyncGenerator[T, None]:
-        return self._generate(request, Ticket(0, []), decoder)
-
-    async def _generate(
-        self, request: TokenRequest | TextRequest, ticket: Ticket, decoder: msgspec.msgpack.Decoder[T]
-    ) -> AsyncGenerator[T, None]:
+        The stream is handed over as it is, so that routing adds nothing to a token's way.
+        """
+        ticket = self._ticket_for(request)
         try:
             target = await self._route(ticket)
             if isinstance(request, TokenRequest):
                 request.rank = target.rank
             connection = self._connections[target.instance]
             with closing(connection.call(target.instance, GENERATE, request, decoder)) as outputs:
-                async for output in outputs:
-                    self.router.prefilled(ticket)
-                    yield output
-                    break
-                async for output in outputs:
-                    yield output
+                outputs.on_first_output = partial(self.router.prefilled, ticket)
+                yield outputs
         finally:
             self.router.finish(ticket)
             self._assign()
+
+    def _ticket_for(self, request: TokenRequest | TextRequest) -> Ticket:
+        if isinstance(request, TextRequest):
+            return Ticket(0, [])
+        ticket = Ticket(request.prompt_length, [])
+        if self._uses_prefixes:
+            extend_block_hashes(ticket.hashes, request.prompt, self._block_size, request.salt, request.media)
+        return ticket
 
     async def _route(self, ticket: Ticket) -> Target:
         if len(self._held) >= MAX_HELD_REQUESTS:

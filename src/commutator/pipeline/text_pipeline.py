@@ -1,7 +1,6 @@
 """The pipeline for engines that take OpenAI chat requests and answer with chunks."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
 import msgspec
@@ -58,7 +57,7 @@ class TextPipeline(Pipeline):
 
     async def _translate(self, request: TextRequest, choices: int, usage: Usage) -> AsyncGenerator[Delta, None]:
         unfinished = set(range(choices))
-        async with aclosing(self._pool.generate_text(request, _CHUNKS)) as chunks:
+        async with self._pool.call(request, _CHUNKS) as chunks:
             async for chunk in chunks:
                 if reported := chunk.usage:
                     usage.prompt_tokens = reported.prompt_tokens

@@ -1,7 +1,8 @@
 """The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+
+import msgspec
 
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Usage, merge
 from commutator.pipeline.pool import WorkerPool
@@ -9,6 +10,8 @@ from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.protocol.messages import TokenOutput, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
+
+_OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 
 
 class TokenPipeline(Pipeline):
@@ -37,7 +40,7 @@ class TokenPipeline(Pipeline):
         self, request: TokenRequest, index: int, usage: Usage, *, counts_prompt: bool
     ) -> AsyncGenerator[Delta, None]:
         decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary)
-        async with aclosing(self._pool.generate_tokens(request)) as outputs:
+        async with self._pool.call(request, _OUTPUTS) as outputs:
             async for output in outputs:
                 if output.cached_tokens and counts_prompt:
                     usage.cached_tokens += output.cached_tokens

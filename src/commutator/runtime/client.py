@@ -31,7 +31,7 @@ _MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
 class RemoteStream(Generic[T]):
     """The outputs of one call. Closing it before its end cancels the call."""
 
-    __slots__ = ("_connection", "_consumed_bytes", "_decode", "_id", "_items")
+    __slots__ = ("_connection", "_consumed_bytes", "_decode", "_id", "_items", "on_first_output")
 
     def __init__(
         self, connection: "Connection", stream_id: int, items: Channel[bytes], decode: Callable[[bytes], T]
@@ -41,12 +41,19 @@ class RemoteStream(Generic[T]):
         self._items = items
         self._decode = decode
         self._consumed_bytes = 0
+        self.on_first_output: Callable[[], None] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        item = await self._items.__anext__()
+        channel = self._items
+        while not channel.items:
+            await channel.arrival()
+        item = channel.items.popleft()
+        if self.on_first_output:
+            self.on_first_output()
+            self.on_first_output = None
         self._consumed_bytes += len(item) + ITEM_OVERHEAD_BYTES
         if self._consumed_bytes >= WINDOW_BYTES // 2:
             self._connection.send(CallerFrame(credits=[Credit(self._id, self._consumed_bytes)]))
