@@ -4,7 +4,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from commutator.pipeline.generation import Generation, TokenLogprobs
+from commutator.pipeline.generation import Delta, Generation, TokenLogprobs
 
 # Fields of a streamed tool call that arrive whole, and may be repeated.
 _WHOLE_FIELDS = ("id", "type", "name")
@@ -21,19 +21,22 @@ class Answer:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    def add(self, delta: Delta) -> None:
+        self.pieces.append(delta.text)
+        self.finish_reason = delta.finish_reason
+        if delta.logprobs:
+            self.logprobs = self.logprobs or []
+            self.logprobs += delta.logprobs
+        if delta.extra:
+            _accumulate(self.extra, delta.extra)
+
 
 async def gather(generation: Generation) -> list[Answer]:
     answers = [Answer() for _ in range(generation.choices)]
     async with aclosing(generation.deltas) as deltas:
-        async for delta in deltas:
-            answer = answers[delta.index]
-            answer.pieces.append(delta.text)
-            answer.finish_reason = delta.finish_reason
-            if delta.logprobs:
-                answer.logprobs = answer.logprobs or []
-                answer.logprobs += delta.logprobs
-            if delta.extra:
-                _accumulate(answer.extra, delta.extra)
+        async for ready in deltas:
+            for delta in ready:
+                answers[delta.index].add(delta)
     return answers
 
 

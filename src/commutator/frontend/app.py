@@ -51,16 +51,16 @@ class Exchange:
         await send_json(self.send, 200, reply.whole(await gather(generation), generation.usage), headers)
 
     async def _stream(self, reply: Reply, generation: Generation, headers: Headers) -> None:
-        send, event = self.send, reply.event
+        send = self.send
         async with aclosing(generation.deltas) as deltas:
             # Until the first delta, a refusal can still be a plain HTTP error.
             first = await anext(deltas)
-            opening = reply.opening_events(generation.choices) + event(first)
+            opening = reply.opening_events(generation.choices) + reply.events(first)
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
             self.streaming = True
             await send({"type": "http.response.body", "body": opening, "more_body": True})
-            async for delta in deltas:
-                await send({"type": "http.response.body", "body": event(delta), "more_body": True})
+            async for ready in deltas:
+                await send({"type": "http.response.body", "body": reply.events(ready), "more_body": True})
         await send({"type": "http.response.body", "body": reply.closing_events(generation.usage)})
 
 

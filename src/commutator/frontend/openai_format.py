@@ -52,6 +52,8 @@ def _usage(usage: Usage) -> dict[str, Any]:
 class Reply(ABC):
     """Writes the response to one request."""
 
+    __slots__ = ("_head", "_include_usage", "_templates", "id")
+
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -60,25 +62,28 @@ class Reply(ABC):
         self.id = self.ID_PREFIX + secrets.token_hex(12)
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._around_text: list[tuple[bytes, bytes]] = []
+        self._templates: list[bytes] = []
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
         choices = [self._whole_choice(index, answer) for index, answer in enumerate(answers)]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
     def opening_events(self, choices: int) -> bytes:
-        """Call before `event`."""
-        # Nearly every event differs only in its text, so the bytes around the text are made once.
+        """Call before `events`."""
+        # Nearly every event differs only in its text, so the rest is a template made once.
         for index in range(choices):
-            before, _, after = self._full_event(Delta(index, "\0")).rpartition(_encode("\0"))
-            self._around_text.append((before, after))
+            before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(_encode("\0"))
+            self._templates.append(before + b"%b" + after)
         return b""
 
-    def event(self, delta: Delta) -> bytes:
-        if delta.finish_reason or delta.logprobs or delta.extra:
-            return self._full_event(delta)
-        before, after = self._around_text[delta.index]
-        return before + _encode(delta.text) + after
+    def events(self, deltas: list[Delta]) -> bytes:
+        events = []
+        for delta in deltas:
+            if delta.finish_reason or delta.logprobs or delta.extra:
+                events.append(self._full_event(delta))
+            else:
+                events.append(self._templates[delta.index] % _encode(delta.text))
+        return b"".join(events)
 
     def closing_events(self, usage: Usage) -> bytes:
         return self._chunk([], _usage(usage)) + _DONE if self._include_usage else _DONE

@@ -69,9 +69,9 @@ async def _print_answer(catalog: Catalog, model: str, messages: list[dict[str, A
     try:
         try:
             async with aclosing((await ask(catalog, model, messages)).deltas) as deltas:
-                async for delta in deltas:
-                    pieces.append(delta.text)
-                    print(_CONTROL_CHARACTERS.sub("", delta.text) if on_terminal else delta.text, end="", flush=True)
+                async for ready in deltas:
+                    pieces.append(text := "".join(delta.text for delta in ready))
+                    print(_CONTROL_CHARACTERS.sub("", text) if on_terminal else text, end="", flush=True)
         finally:
             if pieces:
                 print(flush=True)

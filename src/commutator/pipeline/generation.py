@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
@@ -35,6 +35,10 @@ class Delta(Struct, gc=False):
     extra: dict[str, Any] | None = None
 
 
+# Each list holds all the deltas that are ready, so that what has piled up can go out in one write.
+Deltas: TypeAlias = AsyncGenerator[list[Delta], None]
+
+
 @dataclass(slots=True)
 class Usage:
     prompt_tokens: int = 0
@@ -46,7 +50,7 @@ class Usage:
 class Generation:
     """Nothing is sent to a worker until `deltas` is read. Closing it cancels the work; `usage` is final at its end."""
 
-    deltas: AsyncGenerator[Delta, None]
+    deltas: Deltas
     usage: Usage
     choices: int
 
@@ -63,15 +67,15 @@ class Pipeline(ABC):
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation: ...
 
 
-async def merge(streams: list[AsyncGenerator[Delta, None]]) -> AsyncGenerator[Delta, None]:
+async def merge(streams: list[Deltas]) -> Deltas:
     """Deltas of several choices, as they come. An error in one ends them all."""
-    queue: asyncio.Queue[Delta | Exception | None] = asyncio.Queue(len(streams))
+    queue: asyncio.Queue[list[Delta] | Exception | None] = asyncio.Queue(len(streams))
 
-    async def pump(stream: AsyncGenerator[Delta, None]) -> None:
+    async def pump(stream: Deltas) -> None:
         try:
             async with aclosing(stream):
-                async for delta in stream:
-                    await queue.put(delta)
+                async for ready in stream:
+                    await queue.put(ready)
         except Exception as error:
             await queue.put(error)
         else:

@@ -12,11 +12,21 @@ _LOWEST_LOGPROB = -9999.0
 class ChoiceDecoder:
     """Applies every stopping rule itself, so that an engine which misses one is still stopped."""
 
-    __slots__ = ("_detokenizer", "_ending_ids", "_index", "_stopping", "_stops", "_vocabulary", "tokens")
+    __slots__ = (
+        "_detokenizer",
+        "_ending_ids",
+        "_index",
+        "_max_tokens",
+        "_min_tokens",
+        "_stops",
+        "_vocabulary",
+        "tokens",
+    )
 
     def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary) -> None:
         self._index = index
-        self._stopping = stopping
+        self._min_tokens = stopping.min_tokens
+        self._max_tokens = stopping.max_tokens
         self._vocabulary = vocabulary
         self._ending_ids = stopping.ending_ids()
         self._detokenizer = Detokenizer(vocabulary)
@@ -24,13 +34,13 @@ class ChoiceDecoder:
         self.tokens = 0
 
     def push(self, output: TokenOutput) -> Delta:
-        stopping, stops = self._stopping, self._stops
+        stops = self._stops
         reason = output.finish_reason
         text = ""
         shown = 0
         for token_id in output.token_ids:
             self.tokens += 1
-            may_stop = self.tokens > stopping.min_tokens
+            may_stop = self.tokens > self._min_tokens
             if may_stop and token_id in self._ending_ids:
                 reason = "stop"
                 break
@@ -42,7 +52,7 @@ class ChoiceDecoder:
                     break
             else:
                 text += self._detokenizer.push(token_id)
-            if self.tokens >= stopping.max_tokens:
+            if self.tokens >= self._max_tokens:
                 reason = "length"
                 break
         if reason and not (stops and stops.found):

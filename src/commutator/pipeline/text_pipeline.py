@@ -1,12 +1,11 @@
 """The pipeline for engines that take OpenAI chat requests and answer with chunks."""
 
-from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from commutator.pipeline.generation import Delta, Generation, Pipeline, TokenLogprobs, Usage
+from commutator.pipeline.generation import Delta, Deltas, Generation, Pipeline, TokenLogprobs, Usage
 from commutator.pipeline.pool import WorkerPool
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.messages import TextRequest
@@ -55,8 +54,9 @@ class TextPipeline(Pipeline):
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
         raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
 
-    async def _translate(self, request: TextRequest, choices: int, usage: Usage) -> AsyncGenerator[Delta, None]:
+    async def _translate(self, request: TextRequest, choices: int, usage: Usage) -> Deltas:
         unfinished = set(range(choices))
+        ready: list[Delta] = []
         async with self._pool.call(request, _CHUNKS) as chunks:
             async for chunk in chunks:
                 if reported := chunk.usage:
@@ -67,9 +67,12 @@ class TextPipeline(Pipeline):
                     if choice.index in unfinished:
                         if choice.finish_reason:
                             unfinished.remove(choice.index)
-                        yield _as_delta(choice)
-        for index in sorted(unfinished):
-            yield Delta(index, "", "stop")
+                        ready.append(_as_delta(choice))
+                if ready and not chunks.backlog:
+                    yield ready
+                    ready = []
+        if unfinished:
+            yield [Delta(index, "", "stop") for index in sorted(unfinished)]
 
 
 def _as_delta(choice: _Choice) -> Delta:

@@ -1,10 +1,9 @@
 """The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
 
-from collections.abc import AsyncGenerator
 
 import msgspec
 
-from commutator.pipeline.generation import Delta, Generation, Pipeline, Usage, merge
+from commutator.pipeline.generation import Delta, Deltas, Generation, Pipeline, Usage, merge
 from commutator.pipeline.pool import WorkerPool
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
@@ -28,7 +27,7 @@ class TokenPipeline(Pipeline):
 
     def _start(self, request: GenerationRequest, prompts: list[bytes], request_id: str) -> Generation:
         usage = Usage()
-        streams: list[AsyncGenerator[Delta, None]] = []
+        streams: list[Deltas] = []
         for number, prompt in enumerate(prompts):
             choices = self._preprocessor.token_requests(request, prompt, f"{request_id}-{number}")
             usage.prompt_tokens += choices[0].prompt_length
@@ -36,10 +35,9 @@ class TokenPipeline(Pipeline):
                 streams.append(self._decode(choice, len(streams), usage, counts_prompt=choice is choices[0]))
         return Generation(streams[0] if len(streams) == 1 else merge(streams), usage, len(streams))
 
-    async def _decode(
-        self, request: TokenRequest, index: int, usage: Usage, *, counts_prompt: bool
-    ) -> AsyncGenerator[Delta, None]:
+    async def _decode(self, request: TokenRequest, index: int, usage: Usage, *, counts_prompt: bool) -> Deltas:
         decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary)
+        ready: list[Delta] = []
         async with self._pool.call(request, _OUTPUTS) as outputs:
             async for output in outputs:
                 if output.cached_tokens and counts_prompt:
@@ -48,9 +46,12 @@ class TokenPipeline(Pipeline):
                 if delta.finish_reason:
                     break
                 if delta.text or delta.logprobs:
-                    yield delta
+                    ready.append(delta)
+                if ready and not outputs.backlog:
+                    yield ready
+                    ready = []
             else:
                 delta = decoder.push(TokenOutput([], "stop"))
         # The worker's stream is closed by now, so a slow reader of this last delta keeps no engine busy.
         usage.completion_tokens += decoder.tokens
-        yield delta
+        yield [*ready, delta]

@@ -31,14 +31,16 @@ _MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
 class RemoteStream(Generic[T]):
     """The outputs of one call. Closing it before its end cancels the call."""
 
-    __slots__ = ("_connection", "_consumed_bytes", "_decode", "_id", "_items", "on_first_output")
+    __slots__ = ("_channel", "_connection", "_consumed_bytes", "_decode", "_id", "backlog", "on_first_output")
 
     def __init__(
         self, connection: "Connection", stream_id: int, items: Channel[bytes], decode: Callable[[bytes], T]
     ) -> None:
         self._connection = connection
         self._id = stream_id
-        self._items = items
+        self._channel = items
+        # Outputs that have arrived and can be read without a wait.
+        self.backlog = items.items
         self._decode = decode
         self._consumed_bytes = 0
         self.on_first_output: Callable[[], None] | None = None
@@ -47,10 +49,9 @@ class RemoteStream(Generic[T]):
         return self
 
     async def __anext__(self) -> T:
-        channel = self._items
-        while not channel.items:
-            await channel.arrival()
-        item = channel.items.popleft()
+        while not self.backlog:
+            await self._channel.arrival()
+        item = self.backlog.popleft()
         if self.on_first_output:
             self.on_first_output()
             self.on_first_output = None

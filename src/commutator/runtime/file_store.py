@@ -23,7 +23,7 @@ from commutator.runtime.store import Store
 
 log = logging.getLogger(__name__)
 
-POLL_S = 0.1
+POLL_S = 0.25
 REPAIR_S = 1.0
 _LEASE, _RECORD, _BLOB = "lease-", "record-", "blob-"
 
