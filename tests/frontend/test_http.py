@@ -7,6 +7,7 @@ from urllib.parse import urlparse
 import openai
 import pytest
 
+from commutator.protocol.engine import TextEngine
 from commutator.protocol.messages import Logprobs, TokenOutput, unpack_tokens
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.models import END, write_tiny_folder
@@ -24,6 +25,10 @@ def scripted(stack, tiny):
         return engine
 
     return add
+
+
+def raw_request(body):
+    return b"POST %s HTTP/1.1\r\nhost: h\r\ncontent-length: %d\r\n\r\n%s" % (CHAT.encode(), len(body), body)
 
 
 async def both_ways(stack, **options):
@@ -184,13 +189,58 @@ async def test_clients_that_leave_cancel_their_work(stack, scripted, script, opt
     body = json.dumps({"messages": HELLO, **options}).encode()
     writers = [(await asyncio.open_connection("127.0.0.1", urlparse(stack.url).port))[1] for _ in range(20)]
     for writer in writers:
-        writer.write(b"POST %s HTTP/1.1\r\nhost: h\r\ncontent-length: %d\r\n\r\n%s" % (CHAT.encode(), len(body), body))
+        writer.write(raw_request(body))
     await until(lambda: engine.active == 20 * options.get("n", 1))
     for writer in writers:
-        with closing(writer):
-            pass
+        writer.close()
     (load,) = stack.router().loads.values()
     await until(lambda: (engine.active, load.requests, load.queued_tokens) == (0, 0, 0))
+
+
+class Flood(TextEngine):
+    """Far more than the sockets between it and a client can hold."""
+
+    COUNT = 4000
+    produced = active = 0
+
+    async def generate(self, request):
+        self.active += 1
+        try:
+            for number in range(self.COUNT if b"flood" in request.body else 1):
+                self.produced += 1
+                yield {"choices": [{"delta": {"content": f"{number:<8000}"}}]}
+        finally:
+            self.active -= 1
+
+
+@pytest.mark.parametrize("then", ["reads on", "leaves"])
+async def test_a_client_that_stops_reading_pauses_only_its_own_stream(stack, then):
+    engine = Flood()
+    await stack.add_worker(spec_for("test"), engine)
+    stalled = await stack.chat(stream=True, user="flood")
+    produced = None
+    # Each other request passes through the same connection, and shows that the flood has had its turn.
+    while produced != engine.produced - 5:
+        produced = engine.produced
+        for _ in range(5):
+            assert (await stack.chat()).choices[0].finish_reason == "stop"
+    assert engine.active == 1
+    if then == "reads on":
+        numbers = [int(text) async for chunk in stalled if (text := chunk.choices[0].delta.content)]
+        assert numbers == list(range(Flood.COUNT))
+    await stalled.close()
+    await until(lambda: engine.active == 0)
+
+
+async def test_output_that_has_piled_up_goes_out_in_one_write(stack, scripted):
+    await scripted(*[b"a"] * 50)
+    body = json.dumps({"messages": HELLO, "stream": True}).encode()
+    reader, writer = await asyncio.open_connection("127.0.0.1", urlparse(stack.url).port)
+    with closing(writer):
+        writer.write(raw_request(body))
+        await reader.readuntil(b"\r\n\r\n")
+        first_http_chunk = await reader.readexactly(int(await reader.readline(), 16))
+    assert first_http_chunk.count(b'"content":"a"') == 50
 
 
 async def test_without_a_template_chat_says_why_and_completions_work(stack, scripted, tmp_path):

@@ -123,6 +123,25 @@ async def test_an_error_follows_the_items_and_spares_the_connection(link, how, f
     assert await drain(link.call("count", 1)) == [0]
 
 
+async def test_forwarding_pauses_resumes_and_keeps_a_consumers_error_to_its_own_stream(link):
+    seen = []
+    stream, other = link.call("count", 10_000), link.call("count", 10_000)
+
+    def consume(number):
+        if number == 5000:
+            raise ZeroDivisionError
+        seen.append(number)
+        return number != 2
+
+    assert await stream.forward(consume)
+    assert len(seen) == 3
+    with pytest.raises(ZeroDivisionError):
+        await stream.forward(consume)
+    assert len(seen) == 5000
+    assert await drain(other) == list(range(10_000))
+    await until(lambda: link.service.open == 0)
+
+
 async def test_wrong_calls_are_refused(link):
     for stream, fault in [
         (link.call("count", "text"), Fault.INVALID_REQUEST),
@@ -183,7 +202,7 @@ async def test_unknown_fields_from_a_later_version_are_ignored(link):
 async def test_a_server_that_ignores_the_window_loses_that_stream(link):
     stream = link.call("stepped", None)
     link.connection.frame_received(ServerFrame([0] * 5000, [b"\x01"] * 5000))
-    with pytest.raises(RequestError, match="too slowly"):
+    with pytest.raises(RequestError, match="had room for"):
         await drain(stream)
 
 

@@ -1,10 +1,9 @@
 """Gathers a generation's deltas into whole answers."""
 
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
-from commutator.pipeline.generation import Delta, Generation, TokenLogprobs
+from commutator.pipeline.generation import Delta, Generation, Sink, TokenLogprobs, Usage
 
 # Fields of a streamed tool call that arrive whole, and may be repeated.
 _WHOLE_FIELDS = ("id", "type", "name")
@@ -31,13 +30,18 @@ class Answer:
             _accumulate(self.extra, delta.extra)
 
 
-async def gather(generation: Generation) -> list[Answer]:
-    answers = [Answer() for _ in range(generation.choices)]
-    async with aclosing(generation.deltas) as deltas:
-        async for ready in deltas:
-            for delta in ready:
-                answers[delta.index].add(delta)
-    return answers
+class _Gatherer(Sink):
+    def __init__(self, choices: int) -> None:
+        self.answers = [Answer() for _ in range(choices)]
+
+    def put(self, delta: Delta) -> bool:
+        self.answers[delta.index].add(delta)
+        return True
+
+
+async def gather(generation: Generation) -> tuple[list[Answer], Usage]:
+    gatherer = _Gatherer(generation.choices)
+    return gatherer.answers, await generation.run(gatherer)
 
 
 def _accumulate(whole: dict[str, Any], part: dict[str, Any]) -> None:

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
 from typing import Any
 
 from commutator.frontend.answers import gather
-from commutator.frontend.asgi import ClientGone, Headers, Receive, Scope, Send, read_json, send_json, while_connected
+from commutator.frontend.asgi import ClientGone, Receive, Scope, Send, cancel_on_disconnect, read_json, send_json
+from commutator.frontend.event_stream import EventStream, Flusher
 from commutator.frontend.openai_format import ChatReply, CompletionReply, Reply, error_events, error_response
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Generation
@@ -18,50 +18,34 @@ log = logging.getLogger(__name__)
 
 _MODEL_PATH = "/v1/models/"
 _RETRY_SOON = ((b"retry-after", b"1"),)
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    # Otherwise nginx holds the events back.
-    (b"x-accel-buffering", b"no"),
-)
 
 
 class Exchange:
     """One request and its response."""
 
-    __slots__ = ("path", "receive", "send", "streaming")
+    __slots__ = ("_flusher", "events", "path", "receive", "send")
 
-    def __init__(self, path: str, receive: Receive, send: Send) -> None:
+    def __init__(self, path: str, receive: Receive, send: Send, flusher: Flusher) -> None:
         self.path = path
         self.receive = receive
         self.send = send
-        self.streaming = False
-
-    async def fail(self, error: RequestError) -> None:
-        if self.streaming:
-            await self.send({"type": "http.response.body", "body": error_events(error)})
-        else:
-            await send_json(self.send, *error_response(error), _RETRY_SOON if error.fault.retryable else ())
+        self.events: EventStream | None = None
+        self._flusher = flusher
 
     async def answer(self, reply: Reply, generation: Generation, *, stream: bool | None) -> None:
-        respond = self._stream if stream else self._send_whole
-        await while_connected(self.receive, respond(reply, generation, ((b"x-request-id", reply.id.encode()),)))
+        headers = ((b"x-request-id", reply.id.encode()),)
+        with cancel_on_disconnect(self.receive):
+            if stream:
+                self.events = EventStream(self.send, self._flusher, reply, generation.choices, headers)
+                await self.events.end(reply.closing_events(await generation.run(self.events)))
+            else:
+                await send_json(self.send, 200, reply.whole(*await gather(generation)), headers)
 
-    async def _send_whole(self, reply: Reply, generation: Generation, headers: Headers) -> None:
-        await send_json(self.send, 200, reply.whole(await gather(generation), generation.usage), headers)
-
-    async def _stream(self, reply: Reply, generation: Generation, headers: Headers) -> None:
-        send = self.send
-        async with aclosing(generation.deltas) as deltas:
-            # Until the first delta, a refusal can still be a plain HTTP error.
-            first = await anext(deltas)
-            opening = reply.opening_events(generation.choices) + reply.events(first)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + headers})
-            self.streaming = True
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
-            async for ready in deltas:
-                await send({"type": "http.response.body", "body": reply.events(ready), "more_body": True})
-        await send({"type": "http.response.body", "body": reply.closing_events(generation.usage)})
+    async def fail(self, error: RequestError) -> None:
+        if self.events and self.events.has_output:
+            await self.events.end(error_events(error))
+        else:
+            await send_json(self.send, *error_response(error), _RETRY_SOON if error.fault.retryable else ())
 
 
 class App:
@@ -69,6 +53,7 @@ class App:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._flusher = Flusher()
         self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/v1/chat/completions": ("POST", self._chat),
             "/v1/completions": ("POST", self._complete),
@@ -79,7 +64,7 @@ class App:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope["path"], receive, send)
+        exchange = Exchange(scope["path"], receive, send, self._flusher)
         try:
             await self._dispatch(scope["method"], exchange)
         except ClientGone:
@@ -92,6 +77,9 @@ class App:
         except Exception:
             log.exception("A request failed in the frontend")
             await exchange.fail(RequestError(Fault.INTERNAL, "The frontend failed. Its log has the cause."))
+        finally:
+            if exchange.events:
+                exchange.events.abandon()
 
     async def _dispatch(self, method: str, exchange: Exchange) -> None:
         route = self._routes.get(_MODEL_PATH if exchange.path.startswith(_MODEL_PATH) else exchange.path)

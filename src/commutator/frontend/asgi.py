@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import msgspec
@@ -54,23 +55,22 @@ async def send_json(send: Send, status: int, value: Any, headers: Headers = ()) 
     await send({"type": "http.response.body", "body": body})
 
 
-async def while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Run `work`, and cancel it if the client leaves. Use after the body is read.
-
-    It gets a task of its own, because waking a task resumes every coroutine on its stack, once for each token.
-    """
+@contextmanager
+def cancel_on_disconnect(receive: Receive) -> Iterator[None]:
+    """Turns a client's leaving into ClientGone in the block, whatever it is waiting for. Use after the body is read."""
+    task = asyncio.current_task()
+    assert task is not None
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        working.cancel()
+        task.cancel()
 
-    working = asyncio.create_task(work)
     watcher = asyncio.create_task(watch())
     try:
-        await working
+        yield
     except asyncio.CancelledError:
-        if watcher.done():
+        if watcher.done() and task.uncancel() == 0:
             raise ClientGone from None
         raise
     finally:

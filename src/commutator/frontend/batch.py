@@ -126,7 +126,7 @@ async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[s
         started_s = time.monotonic()
         try:
             generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
-            (answer,) = await gather(generation)
+            (answer,), usage = await gather(generation)
             break
         except RequestError as error:
             if not error.fault.retryable or attempts == _MAX_ATTEMPTS:
@@ -141,7 +141,7 @@ async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[s
         "text": entry["text"],
         "response": answer.text,
         "finish_reason": answer.finish_reason,
-        "tokens_in": generation.usage.prompt_tokens,
-        "tokens_out": generation.usage.completion_tokens,
+        "tokens_in": usage.prompt_tokens,
+        "tokens_out": usage.completion_tokens,
         "elapsed_ms": round((time.monotonic() - started_s) * 1000),
     }

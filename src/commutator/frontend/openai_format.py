@@ -52,8 +52,6 @@ def _usage(usage: Usage) -> dict[str, Any]:
 class Reply(ABC):
     """Writes the response to one request."""
 
-    __slots__ = ("_head", "_include_usage", "_templates", "id")
-
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -69,21 +67,17 @@ class Reply(ABC):
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
     def opening_events(self, choices: int) -> bytes:
-        """Call before `events`."""
+        """Call before `event`."""
         # Nearly every event differs only in its text, so the rest is a template made once.
         for index in range(choices):
             before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(_encode("\0"))
             self._templates.append(before + b"%b" + after)
         return b""
 
-    def events(self, deltas: list[Delta]) -> bytes:
-        events = []
-        for delta in deltas:
-            if delta.finish_reason or delta.logprobs or delta.extra:
-                events.append(self._full_event(delta))
-            else:
-                events.append(self._templates[delta.index] % _encode(delta.text))
-        return b"".join(events)
+    def event(self, delta: Delta) -> bytes:
+        if delta.finish_reason or delta.logprobs or delta.extra:
+            return self._full_event(delta)
+        return self._templates[delta.index] % _encode(delta.text)
 
     def closing_events(self, usage: Usage) -> bytes:
         return self._chunk([], _usage(usage)) + _DONE if self._include_usage else _DONE

@@ -5,11 +5,12 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, aclosing
+from contextlib import AbstractContextManager
 from typing import Any
 
 from commutator.frontend.prompting import ask, encoding_of
 from commutator.pipeline.catalog import Catalog
+from commutator.pipeline.generation import Delta, Sink
 from commutator.protocol.errors import RequestError, SetupError
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ def read_stdin() -> str:
 
 async def answer_once(catalog: Catalog, model: str, prompt: str) -> int:
     """Returns the exit status."""
-    return 0 if await _print_answer(catalog, model, [{"role": "user", "content": prompt}], []) else 1
+    return 0 if await _Printer().answer(catalog, model, [{"role": "user", "content": prompt}]) else 1
 
 
 async def chat(
@@ -52,30 +53,35 @@ async def chat(
             messages.clear()
         elif line.strip():
             question = {"role": "user", "content": line.encode(errors="replace").decode()}
-            pieces: list[str] = []
-            answering = asyncio.create_task(_print_answer(catalog, model, [*messages, question], pieces))
+            printer = _Printer()
+            answering = asyncio.create_task(printer.answer(catalog, model, [*messages, question]))
             try:
                 with on_interrupt(answering.cancel):
                     await asyncio.wait([answering])
             finally:
                 answering.cancel()
             if answering.cancelled() or answering.result():
-                messages += [question, {"role": "assistant", "content": "".join(pieces)}]
+                messages += [question, {"role": "assistant", "content": "".join(printer.pieces)}]
 
 
-async def _print_answer(catalog: Catalog, model: str, messages: list[dict[str, Any]], pieces: list[str]) -> bool:
-    """Adds the text to `pieces` as it comes, so that an interrupted answer is kept."""
-    on_terminal = sys.stdout.isatty()
-    try:
+class _Printer(Sink):
+    def __init__(self) -> None:
+        self.pieces: list[str] = []
+        self._on_terminal = sys.stdout.isatty()
+
+    def put(self, delta: Delta) -> bool:
+        self.pieces.append(delta.text)
+        print(_CONTROL_CHARACTERS.sub("", delta.text) if self._on_terminal else delta.text, end="", flush=True)
+        return True
+
+    async def answer(self, catalog: Catalog, model: str, messages: list[dict[str, Any]]) -> bool:
         try:
-            async with aclosing((await ask(catalog, model, messages)).deltas) as deltas:
-                async for ready in deltas:
-                    pieces.append(text := "".join(delta.text for delta in ready))
-                    print(_CONTROL_CHARACTERS.sub("", text) if on_terminal else text, end="", flush=True)
-        finally:
-            if pieces:
-                print(flush=True)
-    except RequestError as error:
-        log.error("%s", error)
-        return False
-    return True
+            try:
+                await (await ask(catalog, model, messages)).run(self)
+            finally:
+                if self.pieces:
+                    print(flush=True)
+        except RequestError as error:
+            log.error("%s", error)
+            return False
+        return True

@@ -1,11 +1,9 @@
 """What the pipeline gives an input: the pieces of an answer, whichever engine made them."""
 
-import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from msgspec import Struct
 
@@ -35,8 +33,17 @@ class Delta(Struct, gc=False):
     extra: dict[str, Any] | None = None
 
 
-# Each list holds all the deltas that are ready, so that what has piled up can go out in one write.
-Deltas: TypeAlias = AsyncGenerator[list[Delta], None]
+class Sink(ABC):
+    """Takes a generation's deltas, as a socket takes writes."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def put(self, delta: Delta) -> bool:
+        """Always takes the delta, and never waits. False asks for a `drain` before the next."""
+
+    async def drain(self) -> None:  # noqa: B027
+        """Wait until more is welcome."""
 
 
 @dataclass(slots=True)
@@ -48,11 +55,10 @@ class Usage:
 
 @dataclass(slots=True)
 class Generation:
-    """Nothing is sent to a worker until `deltas` is read. Closing it cancels the work; `usage` is final at its end."""
+    """A request that is ready to be sent. `run` sends it and feeds the sink to the end; cancelling that cancels it."""
 
-    deltas: Deltas
-    usage: Usage
     choices: int
+    run: Callable[[Sink], Awaitable[Usage]]
 
 
 class Pipeline(ABC):
@@ -65,30 +71,3 @@ class Pipeline(ABC):
 
     @abstractmethod
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation: ...
-
-
-async def merge(streams: list[Deltas]) -> Deltas:
-    """Deltas of several choices, as they come. An error in one ends them all."""
-    queue: asyncio.Queue[list[Delta] | Exception | None] = asyncio.Queue(len(streams))
-
-    async def pump(stream: Deltas) -> None:
-        try:
-            async with aclosing(stream):
-                async for ready in stream:
-                    await queue.put(ready)
-        except Exception as error:
-            await queue.put(error)
-        else:
-            await queue.put(None)
-
-    pumps = [asyncio.create_task(pump(stream)) for stream in streams]
-    try:
-        for _ in pumps:
-            while (item := await queue.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-    finally:
-        for task in pumps:
-            task.cancel()
-        await asyncio.wait(pumps)

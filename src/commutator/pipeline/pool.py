@@ -144,9 +144,11 @@ class WorkerPool:
 
     async def _follow_events(self, instance: int, connection: Connection) -> None:
         """Returns when the index needs a new snapshot, which is how every subscription starts."""
+
+        def apply(events: KvEvents) -> bool:
+            target = Target(instance, events.rank)
+            return target not in self.router.loads or self.router.index.apply(target, events)
+
         with suppress(RequestError), closing(connection.call(instance, KV_EVENTS, None, _EVENTS)) as stream:
-            async for events in stream:
-                target = Target(instance, events.rank)
-                if target in self.router.loads and not self.router.index.apply(target, events):
-                    log.warning("KV events of worker %x were lost. Reading its cache anew.", instance)
-                    return
+            if await stream.forward(apply):
+                log.warning("KV events of worker %x were lost. Reading its cache anew.", instance)

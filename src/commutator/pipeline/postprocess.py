@@ -2,7 +2,7 @@
 
 from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.stops import StopFinder
-from commutator.pipeline.generation import Delta, TokenChance, TokenLogprobs
+from commutator.pipeline.generation import Delta, Sink, TokenChance, TokenLogprobs
 from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
@@ -13,17 +13,12 @@ class ChoiceDecoder:
     """Applies every stopping rule itself, so that an engine which misses one is still stopped."""
 
     __slots__ = (
-        "_detokenizer",
-        "_ending_ids",
-        "_index",
-        "_max_tokens",
-        "_min_tokens",
-        "_stops",
-        "_vocabulary",
-        "tokens",
-    )
+        "_detokenizer", "_ending_ids", "_index", "_max_tokens", "_min_tokens", "_sink", "_stops", "_vocabulary",
+        "cached_tokens", "finished", "tokens",
+    )  # fmt: skip
 
-    def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary) -> None:
+    def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary, sink: Sink) -> None:
+        self._sink = sink
         self._index = index
         self._min_tokens = stopping.min_tokens
         self._max_tokens = stopping.max_tokens
@@ -32,8 +27,13 @@ class ChoiceDecoder:
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
         self.tokens = 0
+        self.cached_tokens = 0
+        self.finished = False
 
-    def push(self, output: TokenOutput) -> Delta:
+    def push(self, output: TokenOutput) -> bool:
+        """False when the choice has finished, or the sink wants a pause."""
+        if output.cached_tokens:
+            self.cached_tokens = output.cached_tokens
         stops = self._stops
         reason = output.finish_reason
         text = ""
@@ -55,12 +55,16 @@ class ChoiceDecoder:
             if self.tokens >= self._max_tokens:
                 reason = "length"
                 break
-        if reason and not (stops and stops.found):
-            text += (stops.flush() if stops else "") + self._detokenizer.flush()
+        if reason:
+            self.finished = True
+            if not (stops and stops.found):
+                text += (stops.flush() if stops else "") + self._detokenizer.flush()
         delta = Delta(self._index, text, reason)
         if output.logprobs and shown:
             delta.logprobs = list(map(self._describe, output.token_ids[:shown], output.logprobs))
-        return delta
+        elif not text and not reason:
+            return True
+        return self._sink.put(delta) and not reason
 
     def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprobs:
         chosen = self._chance(token_id, logprobs.chosen)

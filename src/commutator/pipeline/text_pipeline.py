@@ -1,11 +1,12 @@
 """The pipeline for engines that take OpenAI chat requests and answer with chunks."""
 
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from commutator.pipeline.generation import Delta, Deltas, Generation, Pipeline, TokenLogprobs, Usage
+from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenLogprobs, Usage
 from commutator.pipeline.pool import WorkerPool
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.messages import TextRequest
@@ -46,33 +47,37 @@ class TextPipeline(Pipeline):
         self._pool = pool
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
-        usage = Usage()
         choices = request.n or 1
-        deltas = self._translate(TextRequest(request_id, msgspec.json.encode(request.body)), choices, usage)
-        return Generation(deltas, usage, choices)
+        return Generation(
+            choices, partial(self._run, TextRequest(request_id, msgspec.json.encode(request.body)), choices)
+        )
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
         raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
 
-    async def _translate(self, request: TextRequest, choices: int, usage: Usage) -> Deltas:
+    async def _run(self, request: TextRequest, choices: int, sink: Sink) -> Usage:
+        usage = Usage()
         unfinished = set(range(choices))
-        ready: list[Delta] = []
+
+        def translate(chunk: _Chunk) -> bool:
+            if reported := chunk.usage:
+                usage.prompt_tokens = reported.prompt_tokens
+                usage.completion_tokens = reported.completion_tokens
+                usage.cached_tokens = (reported.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+            wants_more = True
+            for choice in chunk.choices:
+                if choice.index in unfinished:
+                    if choice.finish_reason:
+                        unfinished.remove(choice.index)
+                    wants_more = sink.put(_as_delta(choice))
+            return wants_more
+
         async with self._pool.call(request, _CHUNKS) as chunks:
-            async for chunk in chunks:
-                if reported := chunk.usage:
-                    usage.prompt_tokens = reported.prompt_tokens
-                    usage.completion_tokens = reported.completion_tokens
-                    usage.cached_tokens = (reported.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
-                for choice in chunk.choices:
-                    if choice.index in unfinished:
-                        if choice.finish_reason:
-                            unfinished.remove(choice.index)
-                        ready.append(_as_delta(choice))
-                if ready and not chunks.backlog:
-                    yield ready
-                    ready = []
-        if unfinished:
-            yield [Delta(index, "", "stop") for index in sorted(unfinished)]
+            while await chunks.forward(translate):
+                await sink.drain()
+        for index in sorted(unfinished):
+            sink.put(Delta(index, "", "stop"))
+        return usage
 
 
 def _as_delta(choice: _Choice) -> Delta:

@@ -1,12 +1,14 @@
 """The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
 
+import asyncio
 
 import msgspec
 
-from commutator.pipeline.generation import Delta, Deltas, Generation, Pipeline, Usage, merge
+from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage
 from commutator.pipeline.pool import WorkerPool
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
+from commutator.protocol.errors import RequestError
 from commutator.protocol.messages import TokenOutput, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
 
@@ -20,38 +22,45 @@ class TokenPipeline(Pipeline):
         self.can_chat = preprocessor.template is not None
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
-        return self._start(request, [await self._preprocessor.chat_prompt(request)], request_id)
+        return self._prepare(request, [await self._preprocessor.chat_prompt(request)], request_id)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
-        return self._start(request, await self._preprocessor.completion_prompts(request), request_id)
+        return self._prepare(request, await self._preprocessor.completion_prompts(request), request_id)
 
-    def _start(self, request: GenerationRequest, prompts: list[bytes], request_id: str) -> Generation:
-        usage = Usage()
-        streams: list[Deltas] = []
-        for number, prompt in enumerate(prompts):
-            choices = self._preprocessor.token_requests(request, prompt, f"{request_id}-{number}")
-            usage.prompt_tokens += choices[0].prompt_length
-            for choice in choices:
-                streams.append(self._decode(choice, len(streams), usage, counts_prompt=choice is choices[0]))
-        return Generation(streams[0] if len(streams) == 1 else merge(streams), usage, len(streams))
+    def _prepare(self, request: GenerationRequest, prompts: list[bytes], request_id: str) -> Generation:
+        choices = [
+            choice
+            for number, prompt in enumerate(prompts)
+            for choice in self._preprocessor.token_requests(request, prompt, f"{request_id}-{number}")
+        ]
 
-    async def _decode(self, request: TokenRequest, index: int, usage: Usage, *, counts_prompt: bool) -> Deltas:
-        decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary)
-        ready: list[Delta] = []
+        async def run(sink: Sink) -> Usage:
+            decoders = await self._run_choices(choices, sink)
+            # A prompt counts once, however many choices it has.
+            firsts = slice(None, None, request.n)
+            return Usage(
+                prompt_tokens=sum(choice.prompt_length for choice in choices[firsts]),
+                completion_tokens=sum(decoder.tokens for decoder in decoders),
+                cached_tokens=sum(decoder.cached_tokens for decoder in decoders[firsts]),
+            )
+
+        return Generation(len(choices), run)
+
+    async def _run_choices(self, choices: list[TokenRequest], sink: Sink) -> list[ChoiceDecoder]:
+        if len(choices) == 1:
+            return [await self._run_choice(0, choices[0], sink)]
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._run_choice(*choice, sink)) for choice in enumerate(choices)]
+        except* RequestError as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _run_choice(self, index: int, request: TokenRequest, sink: Sink) -> ChoiceDecoder:
+        decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary, sink)
         async with self._pool.call(request, _OUTPUTS) as outputs:
-            async for output in outputs:
-                if output.cached_tokens and counts_prompt:
-                    usage.cached_tokens += output.cached_tokens
-                delta = decoder.push(output)
-                if delta.finish_reason:
-                    break
-                if delta.text or delta.logprobs:
-                    ready.append(delta)
-                if ready and not outputs.backlog:
-                    yield ready
-                    ready = []
-            else:
-                delta = decoder.push(TokenOutput([], "stop"))
-        # The worker's stream is closed by now, so a slow reader of this last delta keeps no engine busy.
-        usage.completion_tokens += decoder.tokens
-        yield [*ready, delta]
+            while await outputs.forward(decoder.push) and not decoder.finished:
+                await sink.drain()
+        if not decoder.finished:
+            decoder.push(TokenOutput([], "stop"))
+        return decoder

@@ -1,4 +1,4 @@
-"""The buffer behind every stream."""
+"""The buffer between a batch and each of its readers."""
 
 import asyncio
 from collections import deque
@@ -15,10 +15,10 @@ class Channel(Generic[T]):
     The producer serves many streams, so overflow fails this one instead of holding up the rest.
     """
 
-    __slots__ = ("_error", "_limit", "_loop", "_waiter", "closed", "items")
+    __slots__ = ("_error", "_items", "_limit", "_loop", "_waiter", "closed")
 
     def __init__(self, limit: int) -> None:
-        self.items: deque[T] = deque()
+        self._items: deque[T] = deque()
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -29,10 +29,10 @@ class Channel(Generic[T]):
         """Returns False when the consumer will not get the item: the producer should stop."""
         if self.closed:
             return False
-        if len(self.items) >= self._limit:
+        if len(self._items) >= self._limit:
             self.close(RequestError(Fault.SLOW_CONSUMER, "The stream was cancelled because it was read too slowly."))
             return False
-        self.items.append(item)
+        self._items.append(item)
         self._wake()
         return True
 
@@ -43,24 +43,18 @@ class Channel(Generic[T]):
             self._error = error
             self._wake()
 
-    def arrival(self) -> asyncio.Future[None]:
-        """For a consumer that found `items` empty: what to wait for. Raises at the stream's end."""
-        if self.closed:
-            raise self._error or StopAsyncIteration
-        self._waiter = self._loop.create_future()
-        return self._waiter
-
     def _wake(self) -> None:
         waiter = self._waiter
-        if waiter is not None:
-            self._waiter = None
-            if not waiter.done():
-                waiter.set_result(None)
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        while not self.items:
-            await self.arrival()
-        return self.items.popleft()
+        while not self._items:
+            if self.closed:
+                raise self._error or StopAsyncIteration
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        return self._items.popleft()

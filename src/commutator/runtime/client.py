@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from commutator.protocol.channel import Channel
 from commutator.protocol.errors import Fault, RequestError
 from commutator.runtime.wire import (
     HELLO_TIMEOUT_S,
@@ -24,54 +24,111 @@ from commutator.runtime.wire import (
 
 T = TypeVar("T")
 
+_CREDIT_BYTES = WINDOW_BYTES // 2
 # Only a server that ignores the window can reach this.
 _MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
 
 
 class RemoteStream(Generic[T]):
-    """The outputs of one call. Closing it before its end cancels the call."""
+    """The outputs of one call. Iterate over it or `forward` it. Closing it before its end cancels the call."""
 
-    __slots__ = ("_channel", "_connection", "_consumed_bytes", "_decode", "_id", "backlog", "on_first_output")
+    __slots__ = (
+        "_backlog", "_connection", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_taken",
+        "_waiter", "on_first_output",
+    )  # fmt: skip
 
-    def __init__(
-        self, connection: "Connection", stream_id: int, items: Channel[bytes], decode: Callable[[bytes], T]
-    ) -> None:
+    def __init__(self, connection: "Connection", stream_id: int, decode: Callable[[bytes], T]) -> None:
         self._connection = connection
         self._id = stream_id
-        self._channel = items
-        # Outputs that have arrived and can be read without a wait.
-        self.backlog = items.items
         self._decode = decode
+        self._backlog: deque[bytes] = deque()
+        self._consume: Callable[[T], bool] | None = None
         self._consumed_bytes = 0
+        self._taken: list[T] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._ended = False
+        self._error: Exception | None = None
         self.on_first_output: Callable[[], None] | None = None
+
+    async def forward(self, consume: Callable[[T], bool]) -> bool:
+        """Call `consume` with each output, until it returns False (then True is returned) or the stream ends.
+
+        It is called as the output is read from the socket. Waking a task instead would add a third to a token's cost.
+        """
+        self._consume = consume
+        try:
+            while self._backlog and self._consume is not None:
+                self.receive(self._backlog.popleft())
+            if self._consume is not None and not self._ended:
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
+            if self._consume is None:
+                return True
+        finally:
+            self._consume = None
+        if self._error:
+            raise self._error
+        return False
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T:
-        while not self.backlog:
-            await self._channel.arrival()
-        item = self.backlog.popleft()
+        # An output can be left over from a wait that was cancelled just as it arrived.
+        if self._taken or await self.forward(self._take):
+            return self._taken.pop()
+        raise StopAsyncIteration
+
+    def _take(self, output: T) -> bool:
+        self._taken.append(output)
+        return False
+
+    def close(self) -> None:
+        self._connection.cancel(self._id)
+
+    def receive(self, item: bytes) -> None:
+        """Never raises or waits, because the connection that calls it serves other streams too."""
+        consume = self._consume
+        if consume is None:
+            self._backlog.append(item)
+            if len(self._backlog) > _MAX_BUFFERED_ITEMS:
+                self._fail(RequestError(Fault.INTERNAL, "The worker sent more than this stream had room for."))
+            return
         if self.on_first_output:
             self.on_first_output()
             self.on_first_output = None
         self._consumed_bytes += len(item) + ITEM_OVERHEAD_BYTES
-        if self._consumed_bytes >= WINDOW_BYTES // 2:
+        if self._consumed_bytes >= _CREDIT_BYTES:
             self._connection.send(CallerFrame(credits=[Credit(self._id, self._consumed_bytes)]))
             self._consumed_bytes = 0
         try:
-            return self._decode(item)
+            if not consume(self._decode(item)):
+                self._consume = None
+                self._wake()
         except msgspec.DecodeError as error:
-            raise RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}") from error
+            self._fail(RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}"))
+        except Exception as error:
+            self._fail(error)
 
-    def close(self) -> None:
-        self._connection.cancel(self._id)
+    def end(self, error: Exception | None) -> None:
+        self._ended = True
+        self._error = error
+        self._wake()
+
+    def _fail(self, error: Exception) -> None:
+        self._backlog.clear()
+        self.close()
+        self.end(error)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Connection(FramedProtocol[ServerFrame]):
     def __init__(self) -> None:
         super().__init__(ServerFrame)
-        self._streams: dict[int, Channel[bytes]] = {}
+        self._streams: dict[int, RemoteStream[Any]] = {}
         self._stream_ids = itertools.count()
         self._settled = asyncio.Event()
         self._close_when_idle = False
@@ -102,9 +159,9 @@ class Connection(FramedProtocol[ServerFrame]):
         if len(payload) > MAX_PAYLOAD_BYTES:
             raise RequestError(Fault.TOO_LARGE, f"The request is larger than {MAX_PAYLOAD_BYTES >> 20} MiB.")
         stream_id = next(self._stream_ids)
-        items = self._streams[stream_id] = Channel(_MAX_BUFFERED_ITEMS)
+        stream = self._streams[stream_id] = RemoteStream(self, stream_id, decoder.decode)
         self.send(CallerFrame(calls=[Call(stream_id, instance, method, payload)]))
-        return RemoteStream(self, stream_id, items, decoder.decode)
+        return stream
 
     def cancel(self, stream_id: int) -> None:
         if stream_id in self._streams:
@@ -125,9 +182,8 @@ class Connection(FramedProtocol[ServerFrame]):
     def frame_received(self, frame: ServerFrame) -> None:
         streams = self._streams
         for stream_id, item in zip(frame.streams, frame.items, strict=True):
-            items = streams.get(stream_id)
-            if items is not None and not items.put(item):
-                self.cancel(stream_id)
+            if stream := streams.get(stream_id):
+                stream.receive(item)
         for end in frame.ends:
             if end.stream in streams:
                 self._end(end.stream, end.failure.to_error() if end.failure else None)
@@ -140,7 +196,7 @@ class Connection(FramedProtocol[ServerFrame]):
             self._end(stream_id, self._lost_error())
 
     def _end(self, stream_id: int, error: RequestError | None) -> None:
-        self._streams.pop(stream_id).close(error)
+        self._streams.pop(stream_id).end(error)
         if self._close_when_idle:
             self.close_when_idle()
 
