@@ -1,6 +1,7 @@
 """The built-in engine's tokens/s against transformers' continuous batching: same model, prompts and threads.
 
-The two take turns. Every round has new prompts, so neither gains from a prefix cache. Time includes prefill.
+Plain `generate` on a padded batch runs beside them. All take turns, and every round has new prompts, so none gains
+from a prefix cache. Time includes prefill.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import asyncio
 import random
 import statistics
 import time
+from functools import partial
 
 import torch
 import transformers
@@ -28,16 +30,22 @@ async def run_ours(engine, prompts, new_tokens):
     return await asyncio.gather(*map(answer, prompts))
 
 
-def run_transformers(model, prompts, new_tokens):
+async def run_continuous_batching(model, prompts, new_tokens):
     results = model.generate_batch(
         prompts,
         GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1),
-        ContinuousBatchingConfig(max_memory_percent=0.1, max_batch_tokens=512),
-        # Its cache and its thread are kept between rounds, as ours are.
-        persistent_manager=True,
+        # Faster on a CPU than its defaults.
+        ContinuousBatchingConfig(page_size=16, max_batch_tokens=512, max_memory_percent=0.1),
     )
     by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     return [by_prompt[tuple(prompt)] for prompt in prompts]
+
+
+async def run_generate(model, prompts, new_tokens):
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    config = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    return model.generate(ids, config, attention_mask=ids != 0)[:, width:].tolist()
 
 
 async def main(options):
@@ -50,26 +58,30 @@ async def main(options):
     print(f"{options.model}, {options.dtype}, {device}, {torch.get_num_threads()} threads, batch {options.batch}")
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")
 
+    runners = {
+        "commutator": partial(run_ours, engine),
+        "continuous batching": partial(run_continuous_batching, model),
+        "generate": partial(run_generate, model),
+    }
+    rates = {name: [] for name in runners}
     rng = random.Random(0)
-    ours, theirs = [], []
     for number in range(options.rounds + 1):
         prompts = [rng.choices(range(100, spec.folder.vocab_size), k=rng.randint(16, 96)) for _ in range(options.batch)]
-        started = time.perf_counter()
-        our_answers = await run_ours(engine, prompts, options.new_tokens)
-        between = time.perf_counter()
-        their_answers = run_transformers(model, prompts, options.new_tokens)
-        ended = time.perf_counter()
-        assert {len(answer) for answer in our_answers + their_answers} == {options.new_tokens}
-        if number > 0:  # The first round warms both up.
-            ours.append(options.batch * options.new_tokens / (between - started))
-            theirs.append(options.batch * options.new_tokens / (ended - between))
-            equal = sum(one == other for one, other in zip(our_answers, their_answers, strict=True))
-            print(f"round {number}: {ours[-1]:.1f} against {theirs[-1]:.1f} tokens/s; {equal} answers are equal")
+        ours = None
+        for name, run in runners.items():
+            started = time.perf_counter()
+            answers = await run(prompts, options.new_tokens)
+            rate = options.batch * options.new_tokens / (time.perf_counter() - started)
+            assert {len(answer) for answer in answers} == {options.new_tokens}
+            ours = ours or answers
+            if number > 0:  # The first round warms them up.
+                rates[name].append(rate)
+                equal = sum(one == other for one, other in zip(ours, answers, strict=True))
+                print(f"round {number}: {name:20} {rate:6.1f} tokens/s, {equal} answers equal to ours")
     running.cancel()
-    model.destroy_cached_continuous_batching_manager()
-    our_median, their_median = statistics.median(ours), statistics.median(theirs)
-    print(f"medians: commutator {our_median:.1f}, transformers {their_median:.1f} tokens/s")
-    print(f"ratio: {our_median / their_median:.2f} (the target is at least 1)")
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    for name, rate in medians.items():
+        print(f"median:  {name:20} {rate:6.1f} tokens/s, ours is {medians['commutator'] / rate:.2f} times that")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Frontend CPU per streamed token, against NVIDIA Dynamo's. Linux only.
 
 Each frontend has one core to itself, routes by KV cache, and fronts two simulated workers with the same timing
-formula. The workers and this client share the other cores. The two systems take turns, started afresh each round.
+formula. The workers and this client share the other cores. Both stay up and take the load in turns, so that
+a machine whose speed drifts treats them alike.
 """
 
 import argparse
@@ -141,19 +142,16 @@ async def load(port, streams, tokens, rng):
     return [sum(column) for column in zip(*results, strict=True)]
 
 
-def measure(commands, options, folder, seed):
-    rng = random.Random(seed)
-    with deployment(commands, options, folder) as (frontend, port):
-        uvloop.run(load(port, options.streams, 50, rng))
-        cpu_before, started = sum(frontend.cpu_times()[:2]), time.perf_counter()
-        events, reads = uvloop.run(load(port, options.streams, options.tokens, rng))
-        cpu_s, wall_s = sum(frontend.cpu_times()[:2]) - cpu_before, time.perf_counter() - started
-        tokens = options.streams * options.tokens
-        cost_us = cpu_s / tokens * 1e6
-        return cost_us, (
-            f"{cost_us:5.1f} µs/token, {tokens / wall_s:5.0f} tokens/s, {events / tokens:.2f} events and "
-            f"{reads / tokens:.2f} reads a token, {frontend.memory_info().rss >> 20} MiB"
-        )
+def measure(frontend, port, options, seed):
+    cpu_before, started = sum(frontend.cpu_times()[:2]), time.perf_counter()
+    events, reads = uvloop.run(load(port, options.streams, options.tokens, random.Random(seed)))
+    cpu_s, wall_s = sum(frontend.cpu_times()[:2]) - cpu_before, time.perf_counter() - started
+    tokens = options.streams * options.tokens
+    cost_us = cpu_s / tokens * 1e6
+    return cost_us, (
+        f"{cost_us:5.1f} µs/token, {tokens / wall_s:5.0f} tokens/s, {events / tokens:.2f} events and "
+        f"{reads / tokens:.2f} reads a token, {frontend.memory_info().rss >> 20} MiB"
+    )
 
 
 def main(options):
@@ -161,16 +159,21 @@ def main(options):
         sys.exit("This benchmark needs at least two cores.")
     os.sched_setaffinity(0, OTHER_CORES)
     folder = ModelSource.find(options.model).folder
-    systems = {"commutator": commutator_commands, "dynamo": dynamo_commands}
-    costs = {name: [] for name in systems}
-    for number in range(1, options.rounds + 1):
-        for name, commands in systems.items():
-            cost_us, summary = measure(commands, options, folder, number)
-            costs[name].append(cost_us)
-            print(f"round {number}: {name:10} {summary}", flush=True)
+    with (
+        deployment(commutator_commands, options, folder) as our_side,
+        deployment(dynamo_commands, options, folder) as their_side,
+    ):
+        costs = {"commutator": [], "dynamo": []}
+        for number in range(options.rounds + 1):
+            for name, side in zip(costs, (our_side, their_side), strict=True):
+                cost_us, summary = measure(*side, options, number)
+                if number > 0:  # The first round warms both up.
+                    costs[name].append(cost_us)
+                    print(f"round {number}: {name:10} {summary}", flush=True)
     ours, theirs = (statistics.median(values) for values in costs.values())
+    ratios = [one / other for one, other in zip(*costs.values(), strict=True)]
     print(f"medians: commutator {ours:.1f}, Dynamo {theirs:.1f} µs/token")
-    print(f"ratio: {ours / theirs:.2f} (the target is at most 0.5)")
+    print(f"ratio: {ours / theirs:.2f}, by round {min(ratios):.2f} to {max(ratios):.2f} (the target is at most 0.5)")
 
 
 if __name__ == "__main__":
@@ -180,5 +183,5 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=600, help="in each stream")
     parser.add_argument("--speedup", type=float, default=0.5, help="of the workers; keep it low so no writes merge")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     main(parser.parse_args())
