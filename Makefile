@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system lint format bench-engine bench-frontend pins
+.PHONY: serve test test-system lint format bench-engine bench-frontend bench-failover pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
@@ -29,6 +29,9 @@ bench-engine: .venv/serve.stamp
 
 bench-frontend: .venv/serve.stamp .peers/dynamo/installed.stamp
 	$(BIN)/python benchmarks/frontend_cpu.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
+
+bench-failover: .venv/serve.stamp .peers/dynamo/installed.stamp
+	$(BIN)/python benchmarks/failover_gap.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
 
 # torch stays where it is: move its line by hand. It pins its own GPU libraries, which differ by platform.
 pins: $(BIN)/python

@@ -7,22 +7,18 @@ a machine whose speed drifts treats them alike.
 
 import argparse
 import asyncio
-import json
 import os
 import random
 import re
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import uvloop
+from deployments import deployment, raw_request
 
 from commutator.model.source import ModelSource
 
@@ -33,85 +29,42 @@ FRONTEND_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
 WORDS = (Path(__file__).parents[1] / "LICENSE").read_text().split()
 
 
-def commutator_commands(options, folder, port, scratch):
-    run = f"{sys.executable} -m commutator run --discovery file:{scratch}/discovery".split()
+def commutator_commands(side, folder, options):
     flags = f"--model-name m --workers {WORKERS} --kv-cache-block-size {BLOCK_SIZE} -- --kv-cache-blocks {BLOCKS}"
-    workers = [*run, "in=dyn://bench.sim.generate", "out=sim", folder, *flags.split(), "--speedup", options.speedup]
-    return [*run, "in=http", "out=dyn", "--http-port", port], workers, {}
+    workers = [*side.commutator, "in=dyn://bench.sim.generate", "out=sim", folder, *flags.split()]
+    return side.our_frontend(), [*workers, "--speedup", options.speedup]
 
 
-def dynamo_commands(options, folder, port, scratch):
-    environment = {
-        "DYN_DISCOVERY_BACKEND": "file",
-        "DYN_FILE_KV": f"{scratch}/discovery",
-        "DYN_EVENT_PLANE": "zmq",
-        "DYN_TCP_RPC_HOST": "127.0.0.1",
-        "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
-        "DYN_EVENT_PLANE_HOST": "127.0.0.1",
-        # We log nothing for a request, so neither should it.
-        "DYN_LOG": "warn",
-    }
-    frontend = f"-m dynamo.frontend --http-host 127.0.0.1 --http-port {port} --router-mode kv --tokenizer fastokens"
+def dynamo_commands(side, folder, options):
     workers = (
         f"-m dynamo.mocker --model-name m --num-workers {WORKERS} --block-size {BLOCK_SIZE} "
         f"--num-gpu-blocks-override {BLOCKS} --speedup-ratio {options.speedup} --model-path"
     )
-    python = options.dynamo_python
-    return [python, *frontend.split()], [python, *workers.split(), folder], environment
+    frontend = [*side.dynamo_frontend(options.dynamo_python), "--router-mode", "kv", "--tokenizer", "fastokens"]
+    return frontend, [options.dynamo_python, *workers.split(), folder]
 
 
 @contextmanager
-def deployment(commands, options, folder):
+def pinned(commands, folder, options):
     """Yields the frontend's process and port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
-        frontend, workers, environment = commands(options, folder, port, scratch)
-        processes = [
-            subprocess.Popen(
-                ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
-                env=os.environ | environment,
-                stdout=log,
-                stderr=log,
-            )
-            for command, cores in ((frontend, [FRONTEND_CORE]), (workers, OTHER_CORES))
-        ]
-        try:
-            wait_until_listed(port)
-            yield psutil.Process(processes[0].pid), port
-        except Exception:
-            print(Path(scratch, "log").read_text()[-4000:], file=sys.stderr)
-            raise
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
-
-
-def wait_until_listed(port):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for _ in range(240):
-        with suppress(OSError), opener.open(f"http://127.0.0.1:{port}/v1/models", timeout=5) as response:
-            if json.load(response)["data"]:
-                time.sleep(3)  # For the second worker.
-                return
-        time.sleep(0.5)
-    raise TimeoutError("the model was never listed")
+    with deployment() as side:
+        frontend, workers = commands(side, folder, options)
+        process = side.start("taskset", "-c", FRONTEND_CORE, *frontend)
+        side.start(*workers)
+        side.wait_until_listed()
+        yield psutil.Process(process.pid), side.port
 
 
 class Stream(asyncio.Protocol):
     """Keeps what arrives and parses it afterwards, so that the client is never what holds the frontend back."""
 
     def __init__(self, body):
-        self.body = json.dumps(body).encode()
+        self.request = raw_request("/v1/chat/completions", body)
         self.reads = []
         self.done = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport):
-        head = (
-            "POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nconnection: close\r\ncontent-type: application/json"
-        )
-        transport.write(f"{head}\r\ncontent-length: {len(self.body)}\r\n\r\n".encode() + self.body)
+        transport.write(self.request)
 
     def data_received(self, data):
         self.reads.append(data)
@@ -160,8 +113,8 @@ def main(options):
     os.sched_setaffinity(0, OTHER_CORES)
     folder = ModelSource.find(options.model).folder
     with (
-        deployment(commutator_commands, options, folder) as our_side,
-        deployment(dynamo_commands, options, folder) as their_side,
+        pinned(commutator_commands, folder, options) as our_side,
+        pinned(dynamo_commands, folder, options) as their_side,
     ):
         costs = {"commutator": [], "dynamo": []}
         for number in range(options.rounds + 1):

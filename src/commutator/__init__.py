@@ -1,1 +1,8 @@
-"""A distributed LLM inference server. The command line is its public surface; these modules are internal."""
+"""A distributed LLM inference server. The names here are the public Python API; the modules below are internal."""
+
+from commutator.component.client import Client, Stream
+from commutator.component.endpoint import Endpoint, KvReporter
+from commutator.component.runtime import Runtime
+from commutator.protocol.errors import Fault, RequestError, SetupError
+
+__all__ = ["Client", "Endpoint", "Fault", "KvReporter", "RequestError", "Runtime", "SetupError", "Stream"]

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from commutator.cli.interpret import interpret
-from commutator.launch.config import HttpInput, StdinInput
+from commutator.frontend.http_server import HttpInput
+from commutator.launch.config import StdinInput
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint
 
@@ -48,6 +49,9 @@ def test_a_pipe_is_the_default_input_off_a_terminal():
         ("run in=dyn://a.b.c m --namespace z", "contradicts"),
         ("serve m --namespace a/b", "not a namespace"),
         ("serve m --workers 2 --discovery memory", "within one process"),
+        ("serve m --api-key=", "API key is empty"),
+        ("serve m --tls-key k", "without --tls-cert"),
+        ("serve out=dyn --status-port 1", "has no effect"),
         ("serve m --gpus-per-worker 2", "out=vllm"),
     ],
 )

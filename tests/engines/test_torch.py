@@ -194,6 +194,11 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(tmp_pa
         load_engine(spec_for("torch", folder))
 
 
+def test_a_config_that_transformers_rejects_is_named(tmp_path):
+    with pytest.raises(SetupError, match=r"cannot use .*config\.json"):
+        load_engine(spec_for("torch", write_tiny_folder(tmp_path, num_attention_heads="9")))
+
+
 def test_missing_weights_are_refused(tmp_path):
     file = write_random_model(tmp_path) / "model.safetensors"
     save_file({name: tensor.clone() for name, tensor in load_file(file).items() if "layers.1" not in name}, file)

@@ -68,14 +68,26 @@ async def test_files_as_windows_saves_them(echo, run_batch, encoding):
     assert (status, [result["response"] for result in results]) == (0, ["é\u2028", "b"])
 
 
-async def test_a_line_is_tried_again_after_a_passing_fault(stack, tiny, run_batch):
-    engine = ScriptedEngine(b"half", RequestError(Fault.UNAVAILABLE, "lost"))
+async def test_a_line_waits_however_long_the_workers_are_busy(stack, tiny, run_batch, monkeypatch):
+    monkeypatch.setattr("commutator.frontend.batch._RETRY_PAUSE_S", 0.01)
+    engine = ScriptedEngine(RequestError(Fault.OVERLOADED, "busy"))
     await stack.add_worker(spec_for("test", tiny), engine)
     batch = asyncio.create_task(run_batch(b'{"text": "a"}'))
-    await until(lambda: engine.requests)
+    await until(lambda: len(engine.requests) > 10)
     engine.script = [b"whole"]
     status, results = await batch
     assert (status, results[0]["response"]) == (0, "whole")
+
+
+async def test_an_interruption_keeps_answers_that_were_waiting_for_an_earlier_line(stack, tiny, run_batch, tmp_path):
+    await stack.add_worker(spec_for("sim", tiny, "--speedup", 0.5))
+    batch = asyncio.create_task(run_batch(b'{"text": "long"}\n' + b'{"text": "a", "max_tokens": 1}\n' * 5))
+    (load,) = stack.router().loads.values()
+    await until(lambda: (load.last_choice, load.requests) == (6, 1))
+    batch.cancel()
+    await asyncio.wait([batch])
+    kept = (tmp_path / "output.jsonl").read_text().splitlines()
+    assert [json.loads(line)["line"] for line in kept] == [2, 3, 4, 5, 6]
 
 
 def test_an_earlier_output_is_left_alone(tmp_path):

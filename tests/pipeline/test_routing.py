@@ -12,7 +12,7 @@ from commutator.pipeline.catalog import Catalog
 from commutator.protocol.engine import EngineLimits
 from commutator.router.router import RouterMode
 from commutator.runtime.runtime import Runtime
-from commutator.runtime.store import MemoryStore
+from commutator.runtime.stores.memory import MemoryStore
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.models import write_tiny_folder
 from tests.support.stack import ENDPOINT, open_stack
@@ -87,6 +87,7 @@ async def test_requests_wait_for_a_full_worker_and_all_finish(stack, tiny):
 
 async def test_a_leaving_worker_finishes_its_stream_and_held_requests_are_told(stack, tiny, monkeypatch):
     monkeypatch.setattr("commutator.pipeline.pool.MAX_HELD_REQUESTS", 1)
+    monkeypatch.setattr("commutator.pipeline.pool.WAIT_FOR_WORKER_S", 0.1)
     release = asyncio.Event()
 
     class Slow(ScriptedEngine):
@@ -132,10 +133,33 @@ async def test_workers_with_different_cards_each_get_their_own_prompt(stack, tmp
 
 
 async def test_unusable_cards_are_logged_and_other_models_are_served(stack, caplog):
-    lost_files = WorkerDetails(ModelCard(1, "lost", TokenSpec(8, 1, 1, (), {}, {"tokenizer.json": "00"})))
+    lost_files = WorkerDetails(ModelCard(1, "lost", TokenSpec(8, 1, 1, (), {}, {"tokenizer.json": "0" * 64})))
     async with Runtime(MemoryStore(beside=stack.store)) as runtime:
         for details in ({}, {"card": {"version": 2}}, {"card": {"version": 1}}, msgspec.to_builtins(lost_files)):
             await runtime.serve(ENDPOINT, {}, details)
         await stack.add_worker(spec_for("echo_full"))
         await until(lambda: all(text in caplog.text for text in ("version 2", "card is damaged", "is missing")))
         assert list(stack.catalog.models) == ["m"]
+
+
+async def test_a_card_can_neither_name_a_path_nor_run_code(stack, tiny, tmp_path, caplog):
+    marker = tmp_path / "ran"
+    escape = "{{ cycler.__init__.__globals__.os.mkdir(" + repr(str(marker)) + ") }}"
+    await stack.add_worker(spec_for("echo_core", write_tiny_folder(tmp_path / "m", template=escape)))
+    with pytest.raises(openai.BadRequestError, match="unsafe"):
+        await stack.chat()
+    assert not marker.exists()
+    async with Runtime(MemoryStore(beside=stack.store)) as runtime:
+        for files in ({"../tokenizer.json": "0" * 64}, {"tokenizer.json": "../../secret"}):
+            details = WorkerDetails(ModelCard(1, "bad", TokenSpec(8, 1, 1, (), {}, files)))
+            await runtime.serve(ENDPOINT, {}, msgspec.to_builtins(details))
+        await until(lambda: caplog.text.count("card is damaged") == 2)
+
+
+async def test_a_worker_that_drops_out_of_discovery_is_used_while_it_answers(stack):
+    await stack.add_worker(spec_for("echo_full"))
+    for lease in stack.store._leases:
+        for key in list(lease._records):
+            await lease.delete(key)
+    await stack.add_worker(spec_for("echo_full", name="later"))
+    assert (await stack.chat()).choices[0].message.content == "hello"

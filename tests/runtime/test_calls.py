@@ -13,7 +13,7 @@ from commutator.runtime.address import Endpoint
 from commutator.runtime.client import Connection
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
-from commutator.runtime.store import MemoryStore
+from commutator.runtime.stores.memory import MemoryStore
 from commutator.runtime.wire import WINDOW_BYTES, FramedProtocol, ServerFrame
 from tests.support.waiting import until
 
@@ -66,7 +66,7 @@ async def link():
         connection = await caller.connect(instance)
 
         def call(method, request):
-            return connection.call(instance.id, method, request, ANY)
+            return connection.call(method, request, ANY)
 
         yield SimpleNamespace(service=service, server=server, instance=instance, connection=connection, call=call)
 
@@ -146,7 +146,6 @@ async def test_wrong_calls_are_refused(link):
     for stream, fault in [
         (link.call("count", "text"), Fault.INVALID_REQUEST),
         (link.call("other", 1), Fault.NOT_FOUND),
-        (link.connection.call(link.instance.id + 1, "count", 1, ANY), Fault.UNAVAILABLE),
     ]:
         with pytest.raises(RequestError) as caught:
             await drain(stream)
@@ -165,11 +164,12 @@ async def test_a_lost_server_ends_streams_with_a_retryable_error(link):
 async def test_a_drain_finishes_old_calls_and_refuses_new_ones(link):
     stream = link.call("stepped", "late")
     await until(lambda: link.service.open == 1)
-    draining = asyncio.create_task(link.server.drain(30))
+    draining = asyncio.create_task(link.server.drain(link.instance, 30))
     with pytest.raises(RequestError, match="has left"):
         await drain(link.call("count", 1))
     link.service.step.set()
     assert await drain(stream) == ["late"]
+    assert link.connection.gone.is_set()
     await draining
 
 
@@ -179,24 +179,60 @@ async def test_a_large_payload_arrives_whole(link):
     assert await drain(link.call("stepped", payload)) == [payload]
 
 
-@pytest.mark.parametrize(
-    "sent", [b"GET / HTTP/1.1\r\n\r\n", frame({"version": 0}), frame({"version": 1}) + frame({"calls": 3})]
-)
+async def read_frame(reader):
+    return msgspec.msgpack.decode(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
+
+
+@pytest.mark.parametrize("sent", [b"GET / HTTP/1.1\r\n\r\n", frame({"version": 0}), frame({"version": 1}) + frame([])])
 async def test_a_peer_that_speaks_something_else_is_cut_off(link, sent):
     reader, writer = await asyncio.open_connection(link.instance.host, link.instance.port)
     with closing(writer):
         writer.write(sent)
-        assert await reader.read() == frame({"version": 1})
+        assert (await read_frame(reader))["version"] == 1
+        assert await reader.read() == b""
     assert await drain(link.call("count", 1)) == [0]
 
 
 async def test_unknown_fields_from_a_later_version_are_ignored(link):
     reader, writer = await asyncio.open_connection(link.instance.host, link.instance.port)
     with closing(writer):
-        call = {"stream": 5, "instance": link.instance.id, "method": "count", "request": b"\x01", "new": 1}
-        writer.write(frame({"version": 2, "new": 1}) + frame({"calls": [call], "new": 1}))
-        expected = frame({"version": 1}) + frame({"streams": [5], "items": [b"\x00"], "ends": [{"stream": 5}]})
-        assert await reader.readexactly(len(expected)) == expected
+        hello = {"version": 2, "instance": link.instance.id, "new": 1}
+        call = {"stream": 5, "method": "count", "request": b"\x01", "new": 1}
+        writer.write(frame(hello) + frame({"new": 1}) + frame({"calls": [call], "new": 1}))
+        _, proof, answer = [await read_frame(reader) for _ in range(3)]
+        assert (proof, answer) == ({}, {"streams": [5], "items": [b"\x00"], "ends": [{"stream": 5}]})
+
+
+async def test_another_instance_at_the_same_address_is_not_taken_for_the_old_one(link):
+    with pytest.raises(RequestError, match="not served there"):
+        await Connection.open(link.instance.host, link.instance.port, link.instance.id + 1, None)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(b"one", b"one"), (b"one", b"two"), (None, b"one"), (b"one", None)])
+async def test_both_sides_must_prove_the_same_secret(ours, theirs):
+    async with Runtime(MemoryStore(), secret=theirs) as server, Runtime(MemoryStore(), secret=ours) as caller:
+        instance = await server.serve(Endpoint("n", "c", "e"), {"count": Method(Service().count)})
+        if ours == theirs:
+            assert await drain((await caller.connect(instance)).call("count", 1, ANY)) == [0]
+        else:
+            with pytest.raises(RequestError, match="COMMUTATOR_SECRET"):
+                await caller.connect(instance)
+
+
+async def test_a_proof_from_another_connection_runs_no_call():
+    service = Service()
+    async with Runtime(MemoryStore(), secret=b"one") as server, Runtime(MemoryStore(), secret=b"one") as caller:
+        instance = await server.serve(Endpoint("n", "c", "e"), {"count": Method(service.count)})
+        honest = await caller.connect(instance)
+        reader, writer = await asyncio.open_connection(instance.host, instance.port)
+        with closing(writer):
+            proof = {"mac": honest.mac(b"caller", honest.hello, honest.peer)}
+            call = {"stream": 1, "method": "count", "request": b"\x01"}
+            writer.write(frame(honest.hello) + frame(proof) + frame({"calls": [call]}))
+            await read_frame(reader)
+            assert set(await read_frame(reader)) == {"refusal"}
+            assert await reader.read() == b""
+    assert service.produced == 0
 
 
 async def test_a_server_that_ignores_the_window_loses_that_stream(link):
@@ -208,16 +244,16 @@ async def test_a_server_that_ignores_the_window_loses_that_stream(link):
 
 async def test_a_closed_port_is_unavailable(unused_tcp_port):
     with pytest.raises(RequestError, match="Cannot reach"):
-        await Connection.open("127.0.0.1", unused_tcp_port)
+        await Connection.open("127.0.0.1", unused_tcp_port, 1, None)
 
 
 @given(st.lists(st.binary(max_size=300), max_size=6), st.integers(1, 50))
 def test_frames_survive_any_cut(values, piece):
     received = []
-    protocol = FramedProtocol(bytes)
+    protocol = FramedProtocol(bytes, None)
     protocol.frame_received = received.append
     protocol.transport = SimpleNamespace(is_closing=lambda: False)
-    protocol._greeted = True
+    protocol.admitted = True
     data = b"".join(map(frame, values))
     for start in range(0, len(data), piece):
         protocol.data_received(data[start : start + piece])

@@ -2,34 +2,45 @@ import asyncio
 import os
 import shutil
 import sys
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
 import msgspec
 import pytest
 
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint, private_namespace
-from commutator.runtime.discovery import watch_instances
-from commutator.runtime.file_store import FileStore, default_directory
+from commutator.runtime.discovery import make_store, watch_instances
 from commutator.runtime.runtime import Runtime
-from commutator.runtime.store import MemoryStore
+from commutator.runtime.stores.folder import FileStore, default_directory
+from commutator.runtime.stores.memory import MemoryStore
+from tests.support.servers import SERVERS
 
 
-@pytest.fixture(params=["memory", "file"])
+@pytest.fixture(params=["memory", "file", *SERVERS])
 async def stores(request, tmp_path):
-    """Two leases on one store."""
-    first = MemoryStore() if request.param == "memory" else FileStore(tmp_path)
-    second = MemoryStore(beside=first) if request.param == "memory" else FileStore(tmp_path)
-    yield first, second
-    await first.close()
-    await second.close()
+    """Two leases on one store. The tests that use this are the contract of every store."""
+    async with AsyncExitStack() as exits:
+        if request.param == "memory":
+            pair = (first := MemoryStore()), MemoryStore(beside=first)
+        else:
+            server = request.param in SERVERS and exits.enter_context(SERVERS[request.param](tmp_path))
+            pair = [make_store(server.url if server else f"file:{tmp_path}") for _ in range(2)]
+        for store in pair:
+            await store.open()
+            exits.push_async_callback(store.close)
+        yield pair
 
 
-async def test_list_goes_by_prefix(stores):
+async def listing(store, prefix):
+    async with aclosing(store.watch(prefix)) as watch:
+        return await anext(watch)
+
+
+async def test_a_listing_goes_by_prefix(stores):
     writer, reader = stores
-    for key in ("a/1", "a/../é %2F", "ab/1"):
+    for key in ("a/1", "a/../é %2F.*", "ab/1"):
         await writer.put(key, key.encode())
-    assert await reader.list("a/") == {"a/1": b"a/1", "a/../é %2F": "a/../é %2F".encode()}
+    assert await listing(reader, "a/") == {"a/1": b"a/1", "a/../é %2F.*": "a/../é %2F.*".encode()}
 
 
 async def test_watch_sees_puts_changes_deletes_and_a_closed_lease(stores):
@@ -41,21 +52,20 @@ async def test_watch_sees_puts_changes_deletes_and_a_closed_lease(stores):
         await writer.put("a/1", b"y")
         assert await anext(watch) == {"a/1": b"y"}
         await writer.put("a/2", b"z")
+        assert await anext(watch) == {"a/1": b"y", "a/2": b"z"}
         await writer.delete("a/1")
         assert await anext(watch) == {"a/2": b"z"}
         await writer.close()
         assert await anext(watch) == {}
 
 
-async def test_blobs_are_unlisted_and_end_with_their_lease(stores):
+async def test_blobs_larger_than_a_message_arrive_whole_and_are_unlisted(stores):
     writer, reader = stores
     content = os.urandom(3 << 20)
     await writer.put_blob("ab12", content)
     assert await reader.get_blob("ab12") == content
     assert await reader.get_blob("../ab12") is None
-    assert await reader.list("") == {}
-    await writer.close()
-    assert await reader.get_blob("ab12") is None
+    assert await listing(reader, "") == {}
 
 
 async def test_instances_are_scoped_and_private_ones_are_hidden(stores):
@@ -70,7 +80,9 @@ async def test_instances_are_scoped_and_private_ones_are_hidden(stores):
         async with aclosing(watch_instances(reader, scope)) as watch:
             return {instance.endpoint for instance in (await anext(watch)).values()}
 
-    async with Runtime(writer) as runtime:
+    runtime = Runtime(writer)
+    async with AsyncExitStack() as exits:
+        exits.push_async_exit(runtime)
         for endpoint in (public, sibling, private):
             await runtime.serve(endpoint, {})
         assert await seen(None) == await seen("n") == {public, sibling}
@@ -93,7 +105,7 @@ async def test_newer_and_damaged_records_are_skipped_and_unknown_fields_ignored(
 
 HOLDER = """
 import asyncio, os, pathlib, sys
-from commutator.runtime.file_store import FileStore
+from commutator.runtime.stores.folder import FileStore
 
 async def main():
     await FileStore(pathlib.Path(sys.argv[1])).put("key", b"value")
@@ -131,6 +143,15 @@ async def test_records_and_blobs_return_after_the_folder_is_deleted(tmp_path):
         assert await anext(watch) == {"key": b"value"}
     assert await reader.get_blob("ab") == b"blob"
     await writer.close()
+
+
+async def test_a_users_own_files_in_the_folder_are_left_alone(tmp_path):
+    files = [tmp_path / "lease-agreements" / "draft", tmp_path / f"lease-{'0' * 16}" / "flat.pdf"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("mine")
+    assert await listing(FileStore(tmp_path), "") == {}
+    assert [file.read_text() for file in files] == ["mine", "mine"]
 
 
 def test_a_default_folder_that_others_can_write_to_is_refused(tmp_path, monkeypatch):

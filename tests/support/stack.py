@@ -7,13 +7,14 @@ import httpx2
 import openai
 
 from commutator.engines.registry import load_engine
-from commutator.frontend.http_server import listen, serve_http, url_of
+from commutator.frontend.http_server import HttpInput, HttpServer
 from commutator.pipeline.catalog import Catalog
 from commutator.router.router import RouterMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.runtime import Runtime
-from commutator.runtime.store import MemoryStore
-from commutator.worker.worker import serve_engine
+from commutator.runtime.stores.memory import MemoryStore
+from commutator.worker.activity import Activity
+from commutator.worker.worker import Timeouts, serve_engine
 from tests.support.waiting import running, until
 
 ENDPOINT = Endpoint("test", "backend", "generate")
@@ -29,14 +30,16 @@ class Stack:
         self.http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60)
         self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http)
 
-    async def add_worker(self, spec, engine=None):
+    async def add_worker(self, spec, engine=None, timeouts=None):
         """Returns its task: cancel that to stop it."""
         engine = engine or load_engine(spec)
         before = self.catalog.workers_of(spec.model_name)
 
         async def work():
             async with Runtime(MemoryStore(beside=self.store)) as runtime:
-                await serve_engine(runtime, ENDPOINT, engine, spec, lambda: None)
+                await serve_engine(
+                    runtime, ENDPOINT, Activity(engine, spec.model_name), spec, timeouts or Timeouts(), lambda: None
+                )
 
         task = asyncio.create_task(work())
 
@@ -61,13 +64,13 @@ class Stack:
 
 
 @asynccontextmanager
-async def open_stack(mode=RouterMode.KV):
+async def open_stack(mode=RouterMode.KV, migration_limit=3, drain_s=0.1, **http_options):
     async with AsyncExitStack() as exits:
         store = MemoryStore()
-        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode)
+        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode, migration_limit)
         await exits.enter_async_context(running(catalog.run()))
-        listener = listen("127.0.0.1", 0)
-        stack = Stack(exits, store, catalog, url_of(listener))
-        await exits.enter_async_context(running(serve_http(catalog, listener)))
+        server = HttpServer(HttpInput("127.0.0.1", 0, **http_options))
+        stack = Stack(exits, store, catalog, server.url)
+        stack.serving = await exits.enter_async_context(running(server.serve(catalog, drain_s)))
         exits.push_async_callback(stack.http.aclose)
         yield stack

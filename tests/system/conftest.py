@@ -18,12 +18,12 @@ COMMUTATOR = str(Path(sys.executable).parent / "commutator")
 class Command:
     """A `commutator` process, as started in a terminal of its own."""
 
-    def __init__(self, arguments, log, environment):
+    def __init__(self, arguments, log, environment, prefix):
         self._log = log
         self._client = None
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [COMMUTATOR, *map(str, arguments)],
+                [*map(str, (*prefix, COMMUTATOR, *arguments))],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -41,15 +41,22 @@ class Command:
         return self
 
     @property
+    def url(self):
+        return re.search(r"Ready: .* (http://\S+)", self.ready().log)[1]
+
+    @property
     def client(self):
         if self._client is None:
-            url = re.search(r"Ready: .* (http://\S+)", self.ready().log)[1]
             http = httpx2.Client(trust_env=False, timeout=120)
-            self._client = openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=http)
+            self._client = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0, http_client=http)
         return self._client
 
     def models(self):
         return [model.id for model in self.client.models.list()]
+
+    def workers(self):
+        health = self.client._client.get(self.url.removesuffix("v1") + "health").json()
+        return sum(model["workers"] for model in health["models"].values())
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -74,8 +81,8 @@ def environment(tmp_path):
 def start(tmp_path, environment):
     commands = []
 
-    def start(*arguments):
-        commands.append(Command(arguments, tmp_path / f"{len(commands)}.log", environment))
+    def start(*arguments, prefix=()):
+        commands.append(Command(arguments, tmp_path / f"{len(commands)}.log", environment, prefix))
         return commands[-1]
 
     yield start

@@ -61,7 +61,7 @@ def test_a_frontend_finds_two_models_and_unlists_one_whose_last_worker_stops(sta
 
     first.process.send_signal(signal.SIGINT)
     assert first.process.wait(30) == 0
-    wait_for(lambda: frontend.client.get("../health", cast_to=object)["models"]["tiny"] == {"workers": 1})
+    wait_for(lambda: frontend.workers() == 2)
     assert ask(frontend, "tiny").choices[0].finish_reason == "stop"
     second.process.kill()
     wait_for(lambda: frontend.models() == [smollm.name])

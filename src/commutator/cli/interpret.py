@@ -1,5 +1,6 @@
 """From parsed arguments to a LaunchConfig, refusing what contradicts itself."""
 
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -8,11 +9,14 @@ from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_
 from commutator.engines.registry import ENGINES
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE
 from commutator.engines.torch.support import USE_VLLM
-from commutator.launch.config import BatchInput, HttpInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.frontend.http_server import HttpInput
+from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.protocol.errors import SetupError
 from commutator.router.router import RouterMode
 from commutator.runtime.address import SCHEME, Endpoint, check_namespace
-from commutator.runtime.discovery import MEMORY
+from commutator.runtime.stores.location import MEMORY
+from commutator.worker.worker import Timeouts
 
 _ENGINE_FLAGS = (
     "revision",
@@ -22,6 +26,11 @@ _ENGINE_FLAGS = (
     "workers",
     "gpus_per_worker",
     "worker_port",
+    "worker_host",
+    "advertise_host",
+    "insecure_no_secret",
+    "status_port",
+    "stuck_timeout",
 )
 
 
@@ -46,6 +55,8 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
         output,
         model_name=flags.model_name,
         router_mode=RouterMode(flags.router_mode or RouterMode.KV),
+        migration_limit=DEFAULT_MIGRATION_LIMIT if flags.migration_limit is None else flags.migration_limit,
+        timeouts=Timeouts(flags.drain_timeout or Timeouts.drain_s, flags.stuck_timeout or Timeouts.stuck_s),
         namespace=None if flags.namespace is None else check_namespace(flags.namespace),
         discovery=flags.discovery,
     )
@@ -70,10 +81,8 @@ def _input(text: str | None, flags: Namespace) -> Input:
     if text is None:
         text = "text" if on_terminal else "stdin"
     if text == "http":
-        return HttpInput(
-            flags.http_host or DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT if flags.http_port is None else flags.http_port
-        )
-    _refuse_flags(flags, ("http_host", "http_port"), f"with in={text}. Use in=http")
+        return _http_input(flags)
+    _refuse_flags(flags, ("http_host", "http_port", "api_key", "tls_cert", "tls_key"), f"with in={text}. Use in=http")
     if text == "text":
         if not on_terminal:
             raise SetupError("in=text needs a terminal. For a pipe, use in=stdin.")
@@ -83,9 +92,24 @@ def _input(text: str | None, flags: Namespace) -> Input:
     if text.startswith("batch:") and (path := text.removeprefix("batch:")):
         return BatchInput(Path(path).expanduser())
     if text.startswith(SCHEME):
-        _refuse_flags(flags, ("router_mode",), "on a worker. Give it to the frontend")
+        _refuse_flags(flags, ("router_mode", "migration_limit"), "on a worker. Give it to the frontend")
         return Endpoint.parse(text)
     raise SetupError(f"in={text} is not an input. Choose text, stdin, http, batch:FILE or dyn://NS.COMPONENT.ENDPOINT.")
+
+
+def _http_input(flags: Namespace) -> HttpInput:
+    api_key = os.environ.get("COMMUTATOR_API_KEY") if flags.api_key is None else flags.api_key
+    if api_key is not None and not api_key.strip():
+        # Most likely a variable that failed to expand. Serving without a key would be the wrong guess.
+        raise SetupError("The API key is empty. Give one, or leave out both --api-key and COMMUTATOR_API_KEY.")
+    if flags.tls_cert is None:
+        _refuse_flags(flags, ("tls_key",), "without --tls-cert")
+    elif not flags.tls_cert:
+        raise SetupError("--tls-cert is empty. Give the certificate's file.")
+    port = DEFAULT_HTTP_PORT if flags.http_port is None else flags.http_port
+    return HttpInput(
+        flags.http_host or DEFAULT_HTTP_HOST, port, api_key and api_key.strip(), flags.tls_cert, flags.tls_key
+    )
 
 
 def _check_remote(source: Input, flags: Namespace, model: str | None, engine_arguments: tuple[str, ...]) -> None:
@@ -111,8 +135,8 @@ def _local_engine(text: str, model: str | None, flags: Namespace, arguments: tup
         _refuse_flags(flags, ("dtype",), f"with out={name}")
     elif (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
-    if (flags.worker_port or 0) + (flags.workers or 1) > 65536:
-        raise SetupError("Workers take the ports from --worker-port up, and would pass 65535. Choose a lower one.")
+    if max(flags.worker_port or 0, flags.status_port or 0) + (flags.workers or 1) > 65536:
+        raise SetupError("Workers count up from --worker-port and --status-port, and would pass 65535.")
     return LocalEngine(
         kind=name,
         file=str(path) if file else None,
@@ -124,7 +148,11 @@ def _local_engine(text: str, model: str | None, flags: Namespace, arguments: tup
         arguments=arguments,
         workers=flags.workers,
         gpus_per_worker=flags.gpus_per_worker,
+        worker_host=flags.worker_host or None,
         worker_port=flags.worker_port or 0,
+        advertise_host=flags.advertise_host or None,
+        insecure=bool(flags.insecure_no_secret),
+        status_port=flags.status_port,
     )
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 
-from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_int
+from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_float, positive_int
+from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.router.router import RouterMode
+from commutator.worker.worker import Timeouts
 
 DEFAULT_HTTP_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
@@ -65,14 +67,42 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add = parser.add_argument_group("frontend").add_argument
     add("--http-host", metavar="HOST", help=f"default: {DEFAULT_HTTP_HOST}")
     add("--http-port", type=_port, metavar="PORT", help=f"default: {DEFAULT_HTTP_PORT}; 0 picks a free one")
+    add("--api-key", metavar="KEY", help="require this key of clients (default: COMMUTATOR_API_KEY)")
+    add("--tls-cert", metavar="FILE", help="serve HTTPS with this PEM certificate")
+    add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
+    add(
+        "--migration-limit",
+        type=_count,
+        metavar="N",
+        help=f"lost workers that a request outlives (default: {DEFAULT_MIGRATION_LIMIT})",
+    )
     add("--router-mode", choices=[mode.value for mode in RouterMode], help="default: kv")
 
     add = parser.add_argument_group("workers").add_argument
     add("--workers", type=positive_int, metavar="N", help="worker processes to start and supervise (default: 1)")
     add("--gpus-per-worker", type=_count, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
     add("--worker-port", type=_port, metavar="PORT", help="the first worker's port (default: any free one)")
+    add(
+        "--worker-host", metavar="HOST", help="where workers listen (default: 127.0.0.1); others need COMMUTATOR_SECRET"
+    )
+    add("--advertise-host", metavar="HOST", help="the address that frontends dial (default: detected)")
+    add("--insecure-no-secret", action="store_true", default=None, help="admit anyone who can reach --worker-host")
+    add("--status-port", type=positive_int, metavar="PORT", help="the first worker's /live, /health and /metrics")
+    add(
+        "--stuck-timeout", type=positive_float, metavar="S", help=f"end a silent engine (default: {Timeouts.stuck_s:g})"
+    )
 
-    add = parser.add_argument_group("discovery").add_argument
+    add = parser.add_argument_group("cluster").add_argument
     add("--namespace", metavar="NAME", help="share workers under this name (default: they are private to this command)")
-    add("--discovery", metavar="memory|file:DIR", help="default: a folder in the system's temporary directory")
+    add(
+        "--discovery",
+        metavar="STORE",
+        help="memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a folder)",
+    )
+    add(
+        "--drain-timeout",
+        type=positive_float,
+        metavar="S",
+        help=f"to finish after SIGTERM (default: {Timeouts.drain_s:g})",
+    )
     return parser

@@ -24,8 +24,8 @@ ENGINES = {
     "sim": EngineKind("sim.load"),
     "echo_core": EngineKind("echo.TokenEcho"),
     "echo_full": EngineKind("echo.TextEcho", takes_text=True),
-    "pytok": EngineKind("python_file.TokenFileEngine", takes_file=True),
-    "pystr": EngineKind("python_file.TextFileEngine", takes_text=True, takes_file=True),
+    "pytok": EngineKind("python_file.load_token_engine", takes_file=True),
+    "pystr": EngineKind("python_file.load_text_engine", takes_text=True, takes_file=True),
 }
 
 

@@ -56,7 +56,7 @@ def positive_int(text: str) -> int:
 
 def positive_float(text: str) -> float:
     try:
-        if float(text) > 0:
+        if 0 < float(text) < 1e9:
             return float(text)
     except ValueError:
         pass

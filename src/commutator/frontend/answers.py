@@ -38,6 +38,10 @@ class _Gatherer(Sink):
         self.answers[delta.index].add(delta)
         return True
 
+    def start_over(self) -> bool:
+        self.answers[:] = [Answer() for _ in self.answers]
+        return True
+
 
 async def gather(generation: Generation) -> tuple[list[Answer], Usage]:
     gatherer = _Gatherer(generation.choices)

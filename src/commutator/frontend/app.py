@@ -1,12 +1,23 @@
 """The HTTP routes."""
 
 import asyncio
+import hmac
 import logging
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from commutator.frontend.answers import gather
-from commutator.frontend.asgi import ClientGone, Receive, Scope, Send, cancel_on_disconnect, read_json, send_json
+from commutator.frontend.asgi import (
+    ClientGone,
+    Receive,
+    Scope,
+    Send,
+    cancel_on_disconnect,
+    header,
+    read_json,
+    send_json,
+)
 from commutator.frontend.event_stream import EventStream, Flusher
 from commutator.frontend.openai_format import ChatReply, CompletionReply, Reply, error_events, error_response
 from commutator.pipeline.catalog import Catalog
@@ -18,15 +29,16 @@ log = logging.getLogger(__name__)
 
 _MODEL_PATH = "/v1/models/"
 _RETRY_SOON = ((b"retry-after", b"1"),)
+_PROBES = ("/health", "/live")
 
 
 class Exchange:
     """One request and its response."""
 
-    __slots__ = ("_flusher", "events", "path", "receive", "send")
+    __slots__ = ("_flusher", "events", "receive", "scope", "send")
 
-    def __init__(self, path: str, receive: Receive, send: Send, flusher: Flusher) -> None:
-        self.path = path
+    def __init__(self, scope: Scope, receive: Receive, send: Send, flusher: Flusher) -> None:
+        self.scope = scope
         self.receive = receive
         self.send = send
         self.events: EventStream | None = None
@@ -51,8 +63,11 @@ class Exchange:
 class App:
     """An ASGI application."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, api_key: str | None) -> None:
         self._catalog = catalog
+        self._api_key = api_key and os.fsencode(api_key)
+        self._draining = False
+        self._requests: set[asyncio.Task[Any]] = set()
         self._flusher = Flusher()
         self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
             "/v1/chat/completions": ("POST", self._chat),
@@ -63,26 +78,52 @@ class App:
             "/live": ("GET", self._live),
         }
 
+    async def drain(self, timeout_s: float) -> None:
+        """Refuse new work, give the requests in flight time to finish, and end the rest with an error."""
+        self._draining = True
+        if self._requests:
+            _, late = await asyncio.wait(self._requests, timeout=timeout_s)
+            for request in late:
+                request.cancel()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope["path"], receive, send, self._flusher)
+        exchange = Exchange(scope, receive, send, self._flusher)
+        task = asyncio.current_task()
+        assert task is not None
+        self._requests.add(task)
         try:
-            await self._dispatch(scope["method"], exchange)
+            await self._dispatch(exchange)
         except ClientGone:
             pass
         except RequestError as error:
             await exchange.fail(error)
         except asyncio.CancelledError:
-            # The server cancels what is still running when its time to shut down is up.
-            await exchange.fail(RequestError(Fault.UNAVAILABLE, "The server is shutting down. Try again."))
+            await exchange.fail(_shutting_down())
         except Exception:
             log.exception("A request failed in the frontend")
             await exchange.fail(RequestError(Fault.INTERNAL, "The frontend failed. Its log has the cause."))
         finally:
+            self._requests.remove(task)
             if exchange.events:
                 exchange.events.abandon()
 
-    async def _dispatch(self, method: str, exchange: Exchange) -> None:
-        route = self._routes.get(_MODEL_PATH if exchange.path.startswith(_MODEL_PATH) else exchange.path)
+    def _has_key(self, exchange: Exchange) -> bool:
+        if not self._api_key:
+            return True
+        scheme, _, token = header(exchange.scope, b"authorization").partition(b" ")
+        offered = token.strip() if scheme.lower() == b"bearer" else header(exchange.scope, b"x-api-key")
+        return hmac.compare_digest(offered, self._api_key)
+
+    async def _dispatch(self, exchange: Exchange) -> None:
+        method, path = exchange.scope["method"], exchange.scope["path"]
+        if path not in _PROBES:
+            if not self._has_key(exchange):
+                refusal = invalid("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+                await send_json(exchange.send, 401, error_response(refusal)[1], ((b"www-authenticate", b"Bearer"),))
+                return
+            if self._draining:
+                raise _shutting_down()
+        route = self._routes.get(_MODEL_PATH if path.startswith(_MODEL_PATH) else path)
         if route is None:
             known = ", ".join(path for path in self._routes if path != _MODEL_PATH)
             raise RequestError(Fault.NOT_FOUND, f"There is no such path. Try {known}.")
@@ -94,13 +135,13 @@ class App:
             await send_json(exchange.send, 405, body, ((b"allow", allowed.encode()),))
 
     async def _chat(self, exchange: Exchange) -> None:
-        request = ChatRequest.parse(await read_json(exchange.receive))
+        request = ChatRequest.parse(await read_json(exchange.scope, exchange.receive))
         model, pipeline = self._catalog.find(request.model)
         reply = ChatReply(model, request)
         await exchange.answer(reply, await pipeline.chat(request, reply.id), stream=request.stream)
 
     async def _complete(self, exchange: Exchange) -> None:
-        request = CompletionRequest.parse(await read_json(exchange.receive))
+        request = CompletionRequest.parse(await read_json(exchange.scope, exchange.receive))
         model, pipeline = self._catalog.find(request.model)
         reply = CompletionReply(model, request)
         await exchange.answer(reply, await pipeline.complete(request, reply.id), stream=request.stream)
@@ -109,7 +150,7 @@ class App:
         await send_json(exchange.send, 200, {"object": "list", "data": list(map(self._describe, self._catalog.models))})
 
     async def _show_model(self, exchange: Exchange) -> None:
-        if not (name := exchange.path.removeprefix(_MODEL_PATH)):
+        if not (name := exchange.scope["path"].removeprefix(_MODEL_PATH)):
             await self._list_models(exchange)
             return
         self._catalog.find(name)
@@ -126,11 +167,19 @@ class App:
         }
 
     async def _health(self, exchange: Exchange) -> None:
-        models = {name: {"workers": self._catalog.workers_of(name)} for name in self._catalog.models}
-        if models:
-            await send_json(exchange.send, 200, {"status": "ready", "models": models})
+        catalog = self._catalog
+        status = "draining" if self._draining else "ready" if catalog.models else "no workers"
+        body: dict[str, Any] = {"status": status}
+        if self._has_key(exchange):
+            body["models"] = {name: {"workers": catalog.workers_of(name)} for name in catalog.models}
+        if status == "ready":
+            await send_json(exchange.send, 200, body)
         else:
-            await send_json(exchange.send, 503, {"status": "no workers", "models": models}, _RETRY_SOON)
+            await send_json(exchange.send, 503, body, _RETRY_SOON)
 
     async def _live(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, {"status": "live"})
+
+
+def _shutting_down() -> RequestError:
+    return RequestError(Fault.UNAVAILABLE, "The server is shutting down. Try again.")

@@ -16,6 +16,7 @@ Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 64
 BODY_TIMEOUT_S = 60.0
 
 
@@ -23,7 +24,13 @@ class ClientGone(Exception):
     """Nobody is left to answer."""
 
 
-async def read_json(receive: Receive) -> Any:
+def header(scope: Scope, name: bytes) -> bytes:
+    return next((value for key, value in scope["headers"] if key == name), b"")
+
+
+async def read_json(scope: Scope, receive: Receive) -> Any:
+    if int(header(scope, b"content-length") or 0) > MAX_BODY_BYTES:
+        raise _too_large()
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
@@ -34,18 +41,43 @@ async def read_json(receive: Receive) -> Any:
                     raise ClientGone
                 body += message["body"]
                 if len(body) > MAX_BODY_BYTES:
-                    raise RequestError(Fault.TOO_LARGE, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+                    raise _too_large()
                 more = message["more_body"]
     except TimeoutError:
         raise RequestError(Fault.SLOW_CONSUMER, f"The request body took over {BODY_TIMEOUT_S:.0f} s.") from None
     if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise invalid("The request body is UTF-16. Send it as UTF-8.")
     try:
-        return msgspec.json.decode(body[3:] if body.startswith(codecs.BOM_UTF8) else body)
+        value = msgspec.json.decode(body[3:] if body.startswith(codecs.BOM_UTF8) else body)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise invalid("The request body is nested too deeply.") from None
+        raise _too_deep() from None
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        _check_nesting(value)
+    return value
+
+
+def _check_nesting(value: Any) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_large() -> RequestError:
+    return RequestError(Fault.TOO_LARGE, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
+
+
+def _too_deep() -> RequestError:
+    return invalid(f"The request body is nested more than {MAX_NESTING} levels deep.")
 
 
 async def send_json(send: Send, status: int, value: Any, headers: Headers = ()) -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import msgspec
 from commutator.frontend.answers import gather
 from commutator.frontend.prompting import ask, encoding_of
 from commutator.pipeline.catalog import Catalog
-from commutator.protocol.errors import RequestError, SetupError, invalid, unsupported
+from commutator.protocol.errors import Fault, RequestError, SetupError, invalid, unsupported
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _CONCURRENT_LINES = 1024
 # Results wait in memory for the lines before them.
 _MAX_LINES_AHEAD = 8192
 _RETRY_FOR_S = 120.0
+_RETRY_PAUSE_S = 0.5
 _MAX_ATTEMPTS = 3
 _EXAMPLE = '{"text": "your prompt"}'
 
@@ -32,6 +34,7 @@ class BatchJob:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._written = 0
         self._output = path.parent / OUTPUT_NAME
         if not path.is_file():
             raise SetupError(f"There is no file {path}. Pass a JSON Lines file, each line like {_EXAMPLE}.")
@@ -64,39 +67,50 @@ class BatchJob:
         progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(file=sys.stderr))
         bar = progress.add_task("Answering", total=self._total)
         places = asyncio.Semaphore(_CONCURRENT_LINES)
-        in_order: asyncio.Queue[asyncio.Task[bytes | None] | None] = asyncio.Queue(_MAX_LINES_AHEAD)
+        unwritten: deque[asyncio.Task[bytes | None]] = deque()
 
         async def answer(number: int, line: str) -> bytes | None:
+            result = None
             try:
-                return msgspec.json.encode({"line": number, **await _answer(catalog, model, _parse(line))})
+                result = msgspec.json.encode({"line": number, **await _answer(catalog, model, _parse(line))})
             except RequestError as error:
                 progress.console.out(f"{self._path}, line {number}: {error}", highlight=False)
-                return None
             finally:
                 places.release()
-                progress.advance(bar)
+            progress.advance(bar)
+            return result
 
-        async def start_all(tasks: asyncio.TaskGroup) -> None:
-            for number, line in self._lines():
-                await places.acquire()
-                await in_order.put(tasks.create_task(answer(number, line)))
-            await in_order.put(None)
+        def write_finished() -> None:
+            while unwritten and unwritten[0].done():
+                if not (task := unwritten.popleft()).cancelled() and (result := task.result()):
+                    output.write(result + b"\n")
+                    self._written += 1
+            output.flush()
 
-        written = 0
         try:
             with self._output.open("xb") as output, progress:
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(start_all(tasks))
-                    while task := await in_order.get():
-                        if result := await task:
-                            output.write(result + b"\n")
-                            output.flush()
-                            written += 1
-        except* OSError as errors:
-            raise SetupError(f"Cannot write {self._output}: {errors.exceptions[0]}") from errors
-        finally:
-            log.info("%d of %d lines are answered in %s.", written, self._total, self._output)
-        return 0 if written == self._total else 1
+                try:
+                    for number, line in self._lines():
+                        await places.acquire()
+                        if len(unwritten) >= _MAX_LINES_AHEAD:
+                            await asyncio.wait([unwritten[0]])
+                        write_finished()
+                        unwritten.append(asyncio.create_task(answer(number, line)))
+                    while unwritten:
+                        await asyncio.wait([unwritten[0]])
+                        write_finished()
+                finally:
+                    # After an interruption, answers that were waiting for an earlier line are kept too.
+                    for task in unwritten:
+                        task.cancel()
+                    await asyncio.gather(*unwritten, return_exceptions=True)
+                    write_finished()
+                    if not self._written:
+                        self._output.unlink()
+                    log.info("%d of %d lines are answered in %s.", self._written, self._total, self._output)
+        except OSError as error:
+            raise SetupError(f"Cannot write {self._output}: {error.strerror}.") from error
+        return 0 if self._written == self._total else 1
 
 
 def _parse(line: str) -> dict[str, Any]:
@@ -119,21 +133,21 @@ def _parse(line: str) -> dict[str, Any]:
 
 
 async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
-    """A line whose worker was lost is tried again once there is another."""
-    attempts = 0
+    """A line waits as long as the workers are busy. If they are lost, it is tried again once there is another."""
+    failures = 0
     while True:
-        attempts += 1
         started_s = time.monotonic()
         try:
             generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
             (answer,), usage = await gather(generation)
             break
         except RequestError as error:
-            if not error.fault.retryable or attempts == _MAX_ATTEMPTS:
+            failures += error.fault is not Fault.OVERLOADED
+            if not error.fault.retryable or failures == _MAX_ATTEMPTS:
                 raise
             try:
                 async with asyncio.timeout(_RETRY_FOR_S):
-                    await asyncio.sleep(0.5)
+                    await asyncio.sleep(_RETRY_PAUSE_S)
                     await catalog.wait_until(lambda: model in catalog.models)
             except TimeoutError:
                 raise error from None

@@ -65,6 +65,9 @@ class EventStream(Sink):
         while self._blocked:
             await asyncio.wait([self._blocked])
 
+    def start_over(self) -> bool:
+        return not self.has_output
+
     async def end(self, last_events: bytes) -> None:
         await self.drain()
         self._events.append(last_events)

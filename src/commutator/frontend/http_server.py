@@ -1,45 +1,78 @@
 """`in=http`: runs the app on uvicorn."""
 
 import asyncio
-import os
-import socket
+import logging
+import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from commutator.frontend.app import App
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import SetupError
+from commutator.runtime.network import drop_when_stalled, is_loopback, listen
+from commutator.runtime.stores.location import join_address
 
-DRAIN_S = 20
+log = logging.getLogger(__name__)
+
+HEAD_TIMEOUT_S = 10.0
+MAX_HEAD_BYTES = 64 << 10
 STALLED_CLIENT_S = 60
-_BACKLOG = 4096
 # Longer than clients and load balancers keep idle connections, so that they never reuse one as it closes.
 _KEEP_ALIVE_S = 75
+_BACKLOG = 4096
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Apart from serving, so that a port in use is reported before a model loads."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        raise SetupError(
-            f"Cannot listen on {host}:{port}: {os.strerror(number) if number > 0 else error}. "
-            "Choose another --http-port or --http-host."
-        ) from error
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # The kernel drops a client that stops reading, which frees its place on a worker at no cost per token.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_S * 1000)
-    return listener
+@dataclass(frozen=True)
+class HttpInput:
+    host: str
+    port: int
+    api_key: str | None = field(default=None, repr=False)
+    tls_certificate: str | None = None
+    tls_key: str | None = None
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+class _Protocol(HttpToolsProtocol):
+    """uvicorn bounds neither the time nor the size of a request's head."""
+
+    _head_deadline: asyncio.TimerHandle | None = None
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_head()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            # Also covers the rest of a body that we have already refused.
+            self._start_head()
+        super().data_received(data)
+        if self._head_deadline:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not (self.cycle and self.cycle.more_body):
+                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.")
+
+    def on_headers_complete(self) -> None:
+        self._end_head()
+        super().on_headers_complete()
+
+    def _start_head(self) -> None:
+        if self._head_deadline is None:
+            self._head_bytes = 0
+            self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort)
+
+    def _end_head(self) -> None:
+        if self._head_deadline:
+            self._head_deadline.cancel()
+            self._head_deadline = None
 
 
 class _Server(uvicorn.Server):
@@ -49,28 +82,60 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve_http(catalog: Catalog, listener: socket.socket) -> None:
-    """Serve until cancelled, then give the requests in flight time to finish."""
-    app: Any = App(catalog)
-    config = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        interface="asgi3",
-        access_log=False,
-        log_config=None,
-        log_level="warning",
-        proxy_headers=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=DRAIN_S,
-    )
-    server = _Server(config)
-    serving = asyncio.create_task(server.serve([listener]))
+class HttpServer:
+    """Making one takes the port and reads the certificate, so that a mistake is reported before a model loads."""
+
+    def __init__(self, options: HttpInput) -> None:
+        self._options = options
+        if options.tls_certificate:
+            _check_certificate(options.tls_certificate, options.tls_key)
+        self._listener = listen(options.host, options.port, "--http-port or --http-host")
+        # Frees a stalled client's place on a worker, at no cost for each token.
+        drop_when_stalled(self._listener, STALLED_CLIENT_S)
+        self.url = f"http{'s' if options.tls_certificate else ''}://{join_address(*self._listener.getsockname()[:2])}"
+        if not options.api_key and not is_loopback(options.host):
+            log.warning("Anyone who can reach %s can use the models. Set COMMUTATOR_API_KEY to prevent that.", self.url)
+
+    async def serve(self, catalog: Catalog, drain_s: float) -> None:
+        """Serve until cancelled, then give the requests in flight time to finish."""
+        app = App(catalog, self._options.api_key)
+        asgi_app: Any = app
+        config = uvicorn.Config(
+            asgi_app,
+            http=_Protocol,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            access_log=False,
+            log_config=None,
+            log_level="error",
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_certfile=self._options.tls_certificate,
+            ssl_keyfile=self._options.tls_key,
+        )
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([self._listener]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            # The port stays open meanwhile, so that a load balancer reads "draining" instead of timing out.
+            await app.drain(drain_s)
+            server.should_exit = True
+            await asyncio.wait([serving], timeout=1)
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await serving
+
+
+def _check_certificate(certificate: str, key: str | None) -> None:
     try:
-        await asyncio.shield(serving)
-    finally:
-        server.should_exit = True
-        await serving
+        # With an empty password, an encrypted key fails instead of prompting.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use {certificate} and {key or 'the key within it'} for TLS: {error.strerror}. "
+            "Pass a PEM certificate as --tls-cert, and its unencrypted key as --tls-key."
+        ) from error

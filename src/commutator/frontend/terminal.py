@@ -1,6 +1,7 @@
 """`in=text` and `in=stdin`."""
 
 import asyncio
+import io
 import logging
 import re
 import sys
@@ -68,11 +69,16 @@ class _Printer(Sink):
     def __init__(self) -> None:
         self.pieces: list[str] = []
         self._on_terminal = sys.stdout.isatty()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")
 
     def put(self, delta: Delta) -> bool:
         self.pieces.append(delta.text)
         print(_CONTROL_CHARACTERS.sub("", delta.text) if self._on_terminal else delta.text, end="", flush=True)
         return True
+
+    def start_over(self) -> bool:
+        return not self.pieces
 
     async def answer(self, catalog: Catalog, model: str, messages: list[dict[str, Any]]) -> bool:
         try:

@@ -8,31 +8,18 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from commutator.engines.registry import load_engine
-from commutator.engines.spec import EngineSpec
 from commutator.launch.process import Signals, set_up_process
-from commutator.protocol.engine import Engine
+from commutator.launch.worker_process import WorkerConfig, WorkerProcess
 from commutator.protocol.errors import SetupError
-from commutator.runtime.address import Endpoint
-from commutator.runtime.discovery import open_store
+from commutator.runtime.discovery import make_store
+from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime
-from commutator.worker.worker import serve_engine
 
 # The report holds this once the worker serves, and then why it ended, if it knows.
 READY = b"ready\n"
-
-
-@dataclass(frozen=True)
-class WorkerConfig:
-    spec: EngineSpec
-    endpoint: Endpoint
-    discovery: str | None
-    port: int
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -50,9 +37,10 @@ def _die_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
-async def _serve(config: WorkerConfig, engine: Engine[Any, Any], on_ready: Callable[[], object]) -> None:
-    async with Runtime(open_store(config.discovery), config.port) as runtime:
-        await serve_engine(runtime, config.endpoint, engine, config.spec, on_ready)
+async def _serve(config: WorkerConfig, worker: WorkerProcess, on_ready: Callable[[], object]) -> None:
+    store = make_store(config.discovery)
+    async with Runtime(store, lambda: config.listening, cluster_secret(), config.timeouts.stuck_s) as runtime:
+        await worker.serve(runtime, on_ready)
 
 
 def main() -> None:
@@ -61,7 +49,7 @@ def main() -> None:
     set_up_process()
     try:
         config = msgspec.convert(json.loads(sys.argv[3]), WorkerConfig)
-        Signals().run(_serve(config, load_engine(config.spec), lambda: os.write(report, READY)))
+        Signals().run(_serve(config, WorkerProcess(config), lambda: os.write(report, READY)))
     except Exception as error:
         # Only the supervisor prints it, so that a failure which all workers share is shown once.
         cause = str(error) if isinstance(error, SetupError) else traceback.format_exc()

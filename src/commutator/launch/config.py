@@ -4,14 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from commutator.frontend.http_server import HttpInput
 from commutator.router.router import RouterMode
 from commutator.runtime.address import Endpoint
-
-
-@dataclass(frozen=True)
-class HttpInput:
-    host: str
-    port: int
+from commutator.worker.worker import Timeouts
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,11 @@ class LocalEngine:
     # None when the flag was not given.
     workers: int | None
     gpus_per_worker: int | None
+    worker_host: str | None
     worker_port: int
+    advertise_host: str | None
+    insecure: bool
+    status_port: int | None
 
 
 @dataclass(frozen=True)
@@ -58,5 +58,7 @@ class LaunchConfig:
     output: LocalEngine | Endpoint | None
     model_name: str | None
     router_mode: RouterMode
+    migration_limit: int
+    timeouts: Timeouts
     namespace: str | None
     discovery: str | None

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
@@ -49,6 +50,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._received_s: float | None = None
         self._redirect: Callable[[], object] | None = None
 
     def run(self, main: Part) -> int | None:
@@ -56,6 +58,10 @@ class Signals:
         # What is loaded by now stays, so the collector need not look at it again.
         gc.freeze()
         return uvloop.run(self._run(main))
+
+    def left_of(self, timeout_s: float) -> float:
+        """What remains of a timeout that started with the signal, so that parts which stop in turn share one."""
+        return timeout_s if self._received_s is None else max(0.0, self._received_s + timeout_s - time.monotonic())
 
     @contextmanager
     def on_interrupt(self, callback: Callable[[], object]) -> Iterator[None]:
@@ -78,6 +84,7 @@ class Signals:
             self._redirect()
         elif self.received is None:
             self.received = number
+            self._received_s = time.monotonic()
             task.cancel()
             if number == signal.SIGINT:
                 message = "Letting the requests in flight finish. Ctrl-C again stops at once."

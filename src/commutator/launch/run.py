@@ -8,14 +8,15 @@ from typing import TypeAlias
 
 from commutator.frontend import terminal
 from commutator.frontend.batch import BatchJob
-from commutator.frontend.http_server import listen, serve_http, url_of
-from commutator.launch.config import BatchInput, HttpInput, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.frontend.http_server import HttpInput, HttpServer
+from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.launch.process import Part, Signals, run_together
 from commutator.launch.workers import LocalWorkers
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint
-from commutator.runtime.discovery import open_store
+from commutator.runtime.discovery import make_store
+from commutator.runtime.network import Listening, cluster_secret
 from commutator.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,9 @@ class Launch:
     def __init__(self, config: LaunchConfig) -> None:
         self._config = config
         self._signals = Signals()
-        self._store = open_store(config.discovery)
-        self._listener = listen(config.input.host, config.input.port) if isinstance(config.input, HttpInput) else None
+        self._store = make_store(config.discovery)
+        self._secret = cluster_secret()
+        self._http = HttpServer(config.input) if isinstance(config.input, HttpInput) else None
         self._session = self._open_session()
         self._workers = LocalWorkers(config, config.output) if isinstance(config.output, LocalEngine) else None
 
@@ -57,16 +59,19 @@ class Launch:
 
     async def _run(self) -> int | None:
         workers = self._workers
-        async with Runtime(self._store, workers.own_port if workers else 0) as runtime:
-            parts: list[Part] = [workers.run(runtime)] if workers else []
+        timeouts = self._config.timeouts
+        listening = workers.listening if workers else Listening()
+        async with Runtime(self._store, lambda: listening, self._secret, timeouts.stuck_s) as runtime:
+            drain_left_s = partial(self._signals.left_of, timeouts.drain_s)
+            parts: list[Part] = [workers.run(runtime, drain_left_s)] if workers else []
             if isinstance(self._config.input, Endpoint):
                 return await run_together(*parts, self._announce_workers())
-            catalog = Catalog(runtime, self._scope(), self._config.router_mode)
+            catalog = Catalog(runtime, self._scope(), self._config.router_mode, self._config.migration_limit)
             if workers:
                 catalog.expect(workers.model_name)
             parts.append(catalog.run())
-            if self._listener:
-                parts += [serve_http(catalog, self._listener), self._announce_http(catalog, url_of(self._listener))]
+            if self._http:
+                parts += [self._http.serve(catalog, timeouts.drain_s), self._announce_http(catalog, self._http.url)]
             elif self._session:
                 parts.append(self._run_session(catalog, self._session))
             return await run_together(*parts)

@@ -15,9 +15,9 @@ from dataclasses import asdict
 
 import msgspec
 
-from commutator.launch.child import READY, WorkerConfig
-from commutator.protocol.errors import SetupError
-from commutator.worker.worker import DRAIN_S
+from commutator.launch.child import READY
+from commutator.launch.worker_process import WorkerConfig
+from commutator.protocol.errors import SetupError, first_error_only
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 # A worker that has lived this long is not in a crash loop.
 _STABLE_S = 60.0
-_STOP_S = DRAIN_S + 5
+# After the drain, for a worker to hand its last streams over and exit.
+_EXIT_S = 3.0
 _MAX_REPORT_BYTES = 64 << 10
 
 
@@ -69,16 +70,16 @@ class _Child:
             return f"The worker was killed by signal {-status} ({signal.strsignal(-status)})."
         return f"The worker exited with status {status}."
 
-    async def stop(self) -> None:
+    async def stop(self, drain_s: float) -> None:
         try:
             self.process.terminate()
-            await _until(lambda: not self.alive, _STOP_S)
+            await _until(lambda: not self.alive, drain_s + _EXIT_S)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             os.close(self._lifeline)
             self._report.close()
-        await _until(lambda: not self.alive, _STOP_S)
+        await _until(lambda: not self.alive, _EXIT_S)
 
 
 async def _until(condition: Callable[[], bool], timeout_s: float | None = None) -> None:
@@ -89,19 +90,23 @@ async def _until(condition: Callable[[], bool], timeout_s: float | None = None) 
 
 
 class Supervisor:
-    def __init__(self, workers: list[tuple[WorkerConfig, dict[str, str]]], on_ready: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        workers: list[tuple[WorkerConfig, dict[str, str]]],
+        on_ready: Callable[[], object],
+        drain_left_s: Callable[[], float],
+    ) -> None:
+        self._drain_left_s = drain_left_s
         self._workers = workers
         self._on_ready = on_ready
         self._starting = set(range(len(workers)))
 
     async def run(self) -> None:
         """Until cancelled. A worker that fails its first start ends them all, with its cause as a SetupError."""
-        try:
+        with first_error_only():
             async with asyncio.TaskGroup() as tasks:
                 for index in range(len(self._workers)):
                     tasks.create_task(self._keep(index))
-        except* SetupError as failures:
-            raise failures.exceptions[0] from None
 
     async def _keep(self, index: int) -> None:
         backoff_s = _FIRST_BACKOFF_S
@@ -131,4 +136,4 @@ class Supervisor:
             await _until(lambda: not child.alive)
             return child.cause_of_death()
         finally:
-            await child.stop()
+            await child.stop(self._drain_left_s())

@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from commutator.engines.registry import load_engine, prepare_engine
+from commutator.engines.registry import prepare_engine
 from commutator.engines.spec import EngineSpec
-from commutator.launch.child import WorkerConfig
 from commutator.launch.config import LaunchConfig, LocalEngine
-from commutator.launch.placement import place, usable_cores, visible_gpus
+from commutator.launch.placement import Placement, place, usable_cores, visible_gpus
 from commutator.launch.supervisor import Supervisor
+from commutator.launch.worker_process import WorkerConfig, WorkerProcess
 from commutator.model.source import ModelSource
-from commutator.runtime.address import Endpoint, private_namespace
-from commutator.runtime.discovery import MEMORY
+from commutator.runtime.address import Endpoint, is_private, private_namespace
+from commutator.runtime.network import cluster_secret, plan_listening
 from commutator.runtime.runtime import Runtime
-from commutator.worker.worker import serve_engine
+from commutator.runtime.stores.location import MEMORY, Servers, locate
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,16 @@ class LocalWorkers:
             if isinstance(config.input, Endpoint)
             else Endpoint(config.namespace or private_namespace(), "backend", "generate")
         )
+        store = locate(config.discovery)
+        self.listening = plan_listening(
+            engine.worker_host,
+            engine.worker_port,
+            engine.advertise_host,
+            store if isinstance(store, Servers) and not is_private(self.endpoint.namespace) else None,
+            may_be_open=engine.insecure or cluster_secret() is not None,
+        )
         # A frontend keeps its own process, so that it neither waits for an engine's GIL nor dies with it.
-        in_process = config.discovery == MEMORY or (
+        in_process = store == MEMORY or (
             isinstance(config.input, Endpoint) and engine.workers is None and engine.gpus_per_worker is None
         )
         placements = (
@@ -43,26 +52,25 @@ class LocalWorkers:
         prepare_engine(spec)
         self.model_name = spec.model_name
         log.info("Loading %s with out=%s.", spec.model_name, spec.kind)
-        self._own = (load_engine(spec), spec) if in_process else None
-        self.own_port = engine.worker_port if in_process else 0
-        self._children = [
-            (
-                WorkerConfig(
-                    replace(spec, host_memory_share=where.host_memory_share, gpu_memory_share=where.gpu_memory_share),
-                    self.endpoint,
-                    config.discovery,
-                    engine.worker_port and engine.worker_port + index,
-                ),
-                where.environment,
-            )
-            for index, where in enumerate(placements)
-        ]
+        first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
+        self._own = WorkerProcess(first) if in_process else None
+        self._children = [(_placed(first, index, where), where.environment) for index, where in enumerate(placements)]
 
-    async def run(self, runtime: Runtime) -> None:
+    async def run(self, runtime: Runtime, drain_left_s: Callable[[], float]) -> None:
         if self._own:
-            await serve_engine(runtime, self.endpoint, *self._own, self.ready.set)
+            await self._own.serve(runtime, self.ready.set)
         else:
-            await Supervisor(self._children, self.ready.set).run()
+            await Supervisor(self._children, self.ready.set, drain_left_s).run()
+
+
+def _placed(first: WorkerConfig, index: int, where: Placement) -> WorkerConfig:
+    """Ports that were chosen count up from the first worker's."""
+    return replace(
+        first,
+        spec=replace(first.spec, host_memory_share=where.host_memory_share, gpu_memory_share=where.gpu_memory_share),
+        listening=replace(first.listening, port=first.listening.port and first.listening.port + index),
+        status_port=first.status_port and first.status_port + index,
+    )
 
 
 def _spec(engine: LocalEngine, model_name: str | None) -> EngineSpec:

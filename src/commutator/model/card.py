@@ -27,7 +27,7 @@ class TokenSpec(Struct, frozen=True):
     # Template variables, such as `bos_token`.
     special_tokens: dict[str, str]
     # Name to digest. The content is a blob in discovery, and never touches the frontend's disk.
-    files: dict[str, str]
+    files: dict[Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")], Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]]
 
 
 class ModelCard(Struct, frozen=True):

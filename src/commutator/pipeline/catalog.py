@@ -5,21 +5,23 @@ import logging
 import random
 import time
 from collections.abc import Callable
-from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.pipeline.generation import Pipeline
-from commutator.pipeline.pool import WorkerPool
+from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT, Migrator
+from commutator.pipeline.pool import WAIT_FOR_WORKER_S, WorkerPool
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.text_pipeline import TextPipeline
 from commutator.pipeline.token_pipeline import TokenPipeline
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.router.router import RouterMode
 from commutator.runtime.address import Endpoint
-from commutator.runtime.discovery import Instance, watch_instances
+from commutator.runtime.discovery import Instance
+from commutator.runtime.links import Link, follow
 from commutator.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -38,16 +40,24 @@ class Offer:
     # None until the card's files are loaded.
     pipeline: Pipeline | None = None
     loader: asyncio.Task[None] | None = None
-    workers: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    workers: int = 0
+    # Workers, and those that left a moment ago.
+    holders: int = 0
 
 
 class Catalog:
-    def __init__(self, runtime: Runtime, scope: Endpoint | str | None, mode: RouterMode) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        scope: Endpoint | str | None,
+        mode: RouterMode,
+        migration_limit: int = DEFAULT_MIGRATION_LIMIT,
+    ) -> None:
         self._runtime = runtime
         self._scope = scope
         self._mode = mode
+        self._migration_limit = migration_limit
         self._offers: dict[tuple[str, str], Offer] = {}
-        self._instances: dict[int, Instance] = {}
         self._known_names: dict[str, None] = {}
         self._changed = asyncio.Event()
         # By model name, the offers that can answer now.
@@ -80,7 +90,7 @@ class Catalog:
     @property
     def discovered_names(self) -> set[str]:
         """Models whose cards are still loading included."""
-        return {offer.card.name for offer in self._offers.values()}
+        return {offer.card.name for offer in self._offers.values() if offer.workers}
 
     def workers_of(self, name: str) -> int:
         return sum(offer.pool.size for offer in self.models.get(name, ()))
@@ -90,44 +100,39 @@ class Catalog:
             await self._changed.wait()
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks, aclosing(watch_instances(self._runtime.store, self._scope)) as watch:
-            async for instances in watch:
-                previous, self._instances = self._instances, instances
-                # Joins first, so that a card which only changes hands is not loaded again.
-                for instance in instances.values():
-                    if instance.id not in previous:
-                        self._join(instance, tasks)
-                for instance_id in previous.keys() - instances.keys():
-                    self._leave(instance_id)
+        await follow(self._runtime, self._scope, self._attend)
 
-    def _join(self, instance: Instance, tasks: asyncio.TaskGroup) -> None:
-        details = _read_details(instance)
+    async def _attend(self, link: Link) -> None:
+        details = _read_details(link.instance)
         if details is None:
             return
-        card = details.card
-        key = (card.checksum(), details.role)
-        offer = self._offers.get(key)
-        if offer is None:
-            if card.name in self.discovered_names:
-                log.warning(
-                    "Workers of %s differ in tokenizer, template, context length or block size. "
-                    "Requests are split between the groups, and routed by cache only within each.",
-                    card.name,
-                )
-            offer = self._offers[key] = Offer(card, WorkerPool(self._runtime, card, self._mode, self._refresh))
-            offer.loader = tasks.create_task(self._load(offer))
-            self.expect(card.name)
-        offer.workers[instance.id] = tasks.create_task(offer.pool.keep(instance, details))
+        key = (details.card.checksum(), details.role)
+        offer = self._offers.get(key) or self._offers.setdefault(key, self._new_offer(details.card))
+        offer.holders += 1
+        offer.workers += 1
+        try:
+            await link.keep(partial(offer.pool.use, link.instance.id, details))
+            offer.workers -= 1
+            # Requests that are waiting in this pool must find a restarted worker in it too.
+            await asyncio.sleep(WAIT_FOR_WORKER_S)
+        finally:
+            offer.holders -= 1
+            if not offer.holders:
+                assert offer.loader is not None
+                offer.loader.cancel()
+                del self._offers[key]
 
-    def _leave(self, instance_id: int) -> None:
-        for key, offer in list(self._offers.items()):
-            if task := offer.workers.pop(instance_id, None):
-                task.cancel()
-                if not offer.workers:
-                    assert offer.loader is not None
-                    offer.loader.cancel()
-                    del self._offers[key]
-        self._refresh()
+    def _new_offer(self, card: ModelCard) -> Offer:
+        if card.name in self.discovered_names:
+            log.warning(
+                "Workers of %s differ in tokenizer, template, context length or block size. "
+                "Requests are split between the groups, and are routed by cache and moved only within each.",
+                card.name,
+            )
+        offer = Offer(card, WorkerPool(card, self._mode, self._refresh))
+        offer.loader = asyncio.create_task(self._load(offer))
+        self.expect(card.name)
+        return offer
 
     async def _load(self, offer: Offer) -> None:
         reported = None
@@ -144,15 +149,16 @@ class Catalog:
 
     async def _build_pipeline(self, offer: Offer) -> Pipeline:
         spec = offer.card.tokens
+        migrator = Migrator(offer.pool, self._migration_limit)
         if spec is None:
-            return TextPipeline(offer.pool)
+            return TextPipeline(migrator)
         files = {}
         for name, digest in spec.files.items():
             content = await self._runtime.store.get_blob(digest)
             if content is None or digest_of(content) != digest:
                 raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
             files[name] = content
-        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files), offer.pool)
+        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files), migrator)
 
     def _refresh(self) -> None:
         models: dict[str, list[Offer]] = {}

@@ -45,6 +45,10 @@ class Sink(ABC):
     async def drain(self) -> None:  # noqa: B027
         """Wait until more is welcome."""
 
+    @abstractmethod
+    def start_over(self) -> bool:
+        """Forget the deltas so far. False if the client has seen some."""
+
 
 @dataclass(slots=True)
 class Usage:

@@ -12,34 +12,35 @@ import msgspec
 from commutator.model.card import ModelCard, WorkerDetails
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import GENERATE, KV_EVENTS, KvEvents, TextRequest, TokenRequest
+from commutator.protocol.messages import GENERATE, KV_EVENTS, TOKEN_BYTES, KvEvents, TextRequest, TokenRequest
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router, RouterMode
-from commutator.runtime.client import Connection, RemoteStream
-from commutator.runtime.discovery import Instance
-from commutator.runtime.runtime import Runtime
+from commutator.runtime.client import Connection
+from commutator.runtime.stream import RemoteStream
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_HELD_REQUESTS = 8192
-MAX_HOLD_S = 600.0
-_RECONNECT_S = 0.5
+NO_WORKER = "no_worker"
+MAX_HELD_REQUESTS = 1024
+MAX_HOLD_S = 120.0
+# How long a request that was accepted waits for a worker to come back, as a restarted one does.
+WAIT_FOR_WORKER_S = 30.0
 _RESUBSCRIBE_S = 0.05
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 
 class WorkerPool:
-    def __init__(self, runtime: Runtime, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
+    def __init__(self, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
         self._block_size = card.tokens.block_size if card.tokens else 1
         self.router = Router(mode, self._block_size)
         self._uses_prefixes = mode is RouterMode.KV and card.tokens is not None
-        self._runtime = runtime
         self._on_change = on_change
         self._connections: dict[int, Connection] = {}
         self._held: dict[Ticket, asyncio.Event] = {}
+        self._joined = asyncio.Event()
 
     @property
     def size(self) -> int:
@@ -48,19 +49,25 @@ class WorkerPool:
 
     @asynccontextmanager
     async def call(
-        self, request: TokenRequest | TextRequest, decoder: msgspec.msgpack.Decoder[T]
+        self,
+        request: TokenRequest | TextRequest,
+        decoder: msgspec.msgpack.Decoder[T],
+        *,
+        resumed: bool,
+        min_workers: int,
     ) -> AsyncIterator[RemoteStream[T]]:
         """Send the request to the router's choice, and keep its load booked until the block ends.
 
         The stream is handed over as it is, so that routing adds nothing to a token's way.
         """
+        if not resumed and len(self._held) >= MAX_HELD_REQUESTS:
+            raise RequestError(Fault.OVERLOADED, "Every worker is full, and so is the queue. Try again later.")
         ticket = self._ticket_for(request)
         try:
-            target = await self._route(ticket)
+            target = await self._route(ticket, resumed, min_workers)
             if isinstance(request, TokenRequest):
                 request.rank = target.rank
-            connection = self._connections[target.instance]
-            with closing(connection.call(target.instance, GENERATE, request, decoder)) as outputs:
+            with closing(self._connections[target.instance].call(GENERATE, request, decoder)) as outputs:
                 outputs.on_first_output = partial(self.router.prefilled, ticket)
                 yield outputs
         finally:
@@ -70,24 +77,38 @@ class WorkerPool:
     def _ticket_for(self, request: TokenRequest | TextRequest) -> Ticket:
         if isinstance(request, TextRequest):
             return Ticket(0, [])
-        ticket = Ticket(request.prompt_length, [])
+        tokens = request.prompt + request.generated
+        ticket = Ticket(len(tokens) // TOKEN_BYTES, [])
         if self._uses_prefixes:
-            extend_block_hashes(ticket.hashes, request.prompt, self._block_size, request.salt, request.media)
+            extend_block_hashes(ticket.hashes, tokens, self._block_size, request.salt, request.media)
         return ticket
 
-    async def _route(self, ticket: Ticket) -> Target:
-        if len(self._held) >= MAX_HELD_REQUESTS:
-            raise RequestError(Fault.OVERLOADED, "Every worker is full, and so is the queue. Try again later.")
-        while self._connections:
-            self.router.submit(ticket)
+    async def _route(self, ticket: Ticket, resumed: bool, min_workers: int) -> Target:
+        while True:
+            if self.size < min_workers:
+                await self._wait_for_workers(min_workers)
+            self.router.submit(ticket, first=resumed)
             self._assign()
             if ticket.load is None:
                 await self._hold(ticket)
-            if ticket.load and self.router.loads.get(ticket.load.target) is ticket.load:
+            if ticket.load and self.router.loads.get(ticket.load.target) is ticket.load and self.size >= min_workers:
                 return ticket.load.target
-            # Its worker left between the choice and this task's turn.
+            # Workers left between the choice and this task's turn.
             self.router.finish(ticket)
-        raise RequestError(Fault.UNAVAILABLE, "This model has no worker at the moment. Try again.")
+            self._assign()
+
+    async def _wait_for_workers(self, count: int) -> None:
+        try:
+            async with asyncio.timeout(WAIT_FOR_WORKER_S):
+                while self.size < count:
+                    await self._joined.wait()
+        except TimeoutError:
+            message = (
+                "Two workers died while they ran this request, so it is not given to the last one."
+                if self.size
+                else f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again."
+            )
+            raise RequestError(Fault.UNAVAILABLE, message, code=NO_WORKER) from None
 
     async def _hold(self, ticket: Ticket) -> None:
         released = self._held[ticket] = asyncio.Event()
@@ -95,7 +116,7 @@ class WorkerPool:
             async with asyncio.timeout(MAX_HOLD_S):
                 await released.wait()
         except TimeoutError:
-            raise RequestError(Fault.OVERLOADED, f"No worker had room within {MAX_HOLD_S:.0f} s.") from None
+            raise RequestError(Fault.OVERLOADED, f"No worker had room within {MAX_HOLD_S:g} s.") from None
         finally:
             del self._held[ticket]
 
@@ -104,51 +125,36 @@ class WorkerPool:
             if released := self._held.get(ticket):
                 released.set()
 
-    async def keep(self, instance: Instance, details: WorkerDetails) -> None:
-        """Route to a worker whenever it can be reached, until cancelled. Its streams in flight outlive that."""
-        failures = 0
-        while True:
-            try:
-                connection = await self._runtime.connect(instance)
-            except RequestError as error:
-                failures += 1
-                # Not the first time, which is normal for a worker that has just died.
-                if failures == 2:
-                    log.warning("Worker %x of %s is listed but unusable: %s", instance.id, details.card.name, error)
-            else:
-                failures = 0
-                await self._use(instance.id, details, connection)
-            await asyncio.sleep(_RECONNECT_S)
-
-    async def _use(self, instance: int, details: WorkerDetails, connection: Connection) -> None:
+    async def use(self, instance: int, details: WorkerDetails, connection: Connection) -> None:
+        """Route to a worker until it is gone. Its streams in flight may outlive that."""
         targets = [Target(instance, rank) for rank in range(details.ranks)]
         self._connections[instance] = connection
         for target in targets:
             self.router.add_target(target, details.max_requests)
+        self._joined.set()
+        self._joined = asyncio.Event()
         self._assign()
         self._on_change()
+        following = asyncio.create_task(self._follow_events(instance, connection))
         try:
-            while self._uses_prefixes and not connection.lost.is_set():
-                await self._follow_events(instance, connection)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_RESUBSCRIBE_S):
-                        await connection.lost.wait()
-            await connection.lost.wait()
+            await connection.gone.wait()
         finally:
-            connection.close_when_idle()
+            following.cancel()
             del self._connections[instance]
             for target in targets:
                 self.router.remove_target(target)
-            self._assign()
+            if not self._connections:
+                self._assign()
             self._on_change()
 
     async def _follow_events(self, instance: int, connection: Connection) -> None:
-        """Returns when the index needs a new snapshot, which is how every subscription starts."""
-
         def apply(events: KvEvents) -> bool:
             target = Target(instance, events.rank)
             return target not in self.router.loads or self.router.index.apply(target, events)
 
-        with suppress(RequestError), closing(connection.call(instance, KV_EVENTS, None, _EVENTS)) as stream:
-            if await stream.forward(apply):
-                log.warning("KV events of worker %x were lost. Reading its cache anew.", instance)
+        # Every subscription starts with a snapshot, so subscribing again mends any gap.
+        while self._uses_prefixes:
+            with suppress(RequestError), closing(connection.call(KV_EVENTS, None, _EVENTS)) as stream:
+                if await stream.forward(apply):
+                    log.warning("KV events of worker %x were lost. Reading its cache anew.", instance)
+            await asyncio.sleep(_RESUBSCRIBE_S)

@@ -1,5 +1,7 @@
 """From one choice's tokens to its text. This runs for every token."""
 
+from array import array
+
 from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink, TokenChance, TokenLogprobs
@@ -14,7 +16,7 @@ class ChoiceDecoder:
 
     __slots__ = (
         "_detokenizer", "_ending_ids", "_index", "_max_tokens", "_min_tokens", "_sink", "_stops", "_vocabulary",
-        "cached_tokens", "finished", "tokens",
+        "cached_tokens", "finished", "token_ids",
     )  # fmt: skip
 
     def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary, sink: Sink) -> None:
@@ -26,21 +28,23 @@ class ChoiceDecoder:
         self._ending_ids = stopping.ending_ids()
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
-        self.tokens = 0
+        self.token_ids = array("I")
         self.cached_tokens = 0
         self.finished = False
 
     def push(self, output: TokenOutput) -> bool:
         """False when the choice has finished, or the sink wants a pause."""
-        if output.cached_tokens:
+        token_ids = self.token_ids
+        # A resumed request reports its cache hit again, but usage tells of the first.
+        if output.cached_tokens and not token_ids:
             self.cached_tokens = output.cached_tokens
         stops = self._stops
         reason = output.finish_reason
         text = ""
         shown = 0
         for token_id in output.token_ids:
-            self.tokens += 1
-            may_stop = self.tokens > self._min_tokens
+            token_ids.append(token_id)
+            may_stop = len(token_ids) > self._min_tokens
             if may_stop and token_id in self._ending_ids:
                 reason = "stop"
                 break
@@ -52,7 +56,7 @@ class ChoiceDecoder:
                     break
             else:
                 text += self._detokenizer.push(token_id)
-            if self.tokens >= self._max_tokens:
+            if len(token_ids) >= self._max_tokens:
                 reason = "length"
                 break
         if reason:

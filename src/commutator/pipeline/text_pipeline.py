@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenLogprobs, Usage
-from commutator.pipeline.pool import WorkerPool
+from commutator.pipeline.migration import Migrator
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.messages import TextRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest
+from commutator.runtime.stream import RemoteStream
 
 
 class _Logprobs(Struct):
@@ -43,8 +44,8 @@ _CHUNKS = msgspec.msgpack.Decoder(_Chunk)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
+    def __init__(self, migrator: Migrator) -> None:
+        self._migrator = migrator
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
         choices = request.n or 1
@@ -72,9 +73,16 @@ class TextPipeline(Pipeline):
                     wants_more = sink.put(_as_delta(choice))
             return wants_more
 
-        async with self._pool.call(request, _CHUNKS) as chunks:
+        async def read(chunks: RemoteStream[_Chunk]) -> None:
             while await chunks.forward(translate):
                 await sink.drain()
+
+        def start_over() -> bool:
+            """A text engine cannot be told to continue, so only an answer that nobody has seen can be made again."""
+            unfinished.update(range(choices))
+            return sink.start_over()
+
+        await self._migrator.run(request, _CHUNKS, read, start_over)
         for index in sorted(unfinished):
             sink.put(Delta(index, "", "stop"))
         return usage

@@ -5,20 +5,21 @@ import asyncio
 import msgspec
 
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage
-from commutator.pipeline.pool import WorkerPool
+from commutator.pipeline.migration import Migrator
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
-from commutator.protocol.errors import RequestError
+from commutator.protocol.errors import first_error_only
 from commutator.protocol.messages import TokenOutput, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
+from commutator.runtime.stream import RemoteStream
 
 _OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 
 
 class TokenPipeline(Pipeline):
-    def __init__(self, preprocessor: Preprocessor, pool: WorkerPool) -> None:
+    def __init__(self, preprocessor: Preprocessor, migrator: Migrator) -> None:
         self._preprocessor = preprocessor
-        self._pool = pool
+        self._migrator = migrator
         self.can_chat = preprocessor.template is not None
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
@@ -40,7 +41,7 @@ class TokenPipeline(Pipeline):
             firsts = slice(None, None, request.n)
             return Usage(
                 prompt_tokens=sum(choice.prompt_length for choice in choices[firsts]),
-                completion_tokens=sum(decoder.tokens for decoder in decoders),
+                completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
                 cached_tokens=sum(decoder.cached_tokens for decoder in decoders[firsts]),
             )
 
@@ -49,18 +50,24 @@ class TokenPipeline(Pipeline):
     async def _run_choices(self, choices: list[TokenRequest], sink: Sink) -> list[ChoiceDecoder]:
         if len(choices) == 1:
             return [await self._run_choice(0, choices[0], sink)]
-        try:
+        with first_error_only():
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._run_choice(*choice, sink)) for choice in enumerate(choices)]
-        except* RequestError as errors:
-            raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
     async def _run_choice(self, index: int, request: TokenRequest, sink: Sink) -> ChoiceDecoder:
         decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary, sink)
-        async with self._pool.call(request, _OUTPUTS) as outputs:
+
+        async def read(outputs: RemoteStream[TokenOutput]) -> None:
             while await outputs.forward(decoder.push) and not decoder.finished:
                 await sink.drain()
+
+        def prepare_to_resume() -> bool:
+            # The decoder stays, with any half character or half stop string that it holds.
+            request.generated = decoder.token_ids.tobytes()
+            return True
+
+        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
         return decoder

@@ -15,7 +15,8 @@ OutputT = TypeVar("OutputT")
 class KvSink(Protocol):
     """Where an engine reports its KV cache, in the hashes of `commutator.protocol.hashing`."""
 
-    def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None: ...
+    def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None:
+        """Call it after every step, changes or none: it also shows that the engine is not stuck."""
 
     def clear(self, rank: int = 0) -> None: ...
 

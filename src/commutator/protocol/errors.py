@@ -1,10 +1,12 @@
 """The two kinds of failure that users see: of one request, and of a start."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 
 class SetupError(Exception):
-    """A start that cannot succeed. The message names the cause and the fix, and is shown without a traceback."""
+    """A process cannot start or go on. The message names the cause and the fix, and is shown without a traceback."""
 
 
 class Fault(StrEnum):
@@ -32,6 +34,15 @@ class RequestError(Exception):
         self.message = message
         self.param = param
         self.code = code
+
+
+@contextmanager
+def first_error_only() -> Iterator[None]:
+    """Put around a TaskGroup. Early releases of Python 3.11 would wrap an error raised in `except*` in a new group."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
 
 
 def invalid(message: str, param: str | None = None, code: str | None = None) -> RequestError:

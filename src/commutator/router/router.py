@@ -38,8 +38,9 @@ class Router:
         del self.loads[target]
         self.index.forget(target)
 
-    def submit(self, ticket: Ticket) -> None:
+    def submit(self, ticket: Ticket, *, first: bool = False) -> None:
         self._held[ticket] = None
+        self._held.move_to_end(ticket, last=not first)
 
     def assign(self) -> list[Ticket]:
         """The held tickets that get a target now, oldest first."""

@@ -1,185 +1,141 @@
 """The calling end of a connection."""
 
 import asyncio
+import hmac
 import itertools
-from collections import deque
-from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 
 from commutator.protocol.errors import Fault, RequestError
+from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
+from commutator.runtime.pulse import BEAT_S, MISSED_BEATS, STUCK_S
+from commutator.runtime.stores.location import join_address
+from commutator.runtime.stream import RemoteStream
 from commutator.runtime.wire import (
-    HELLO_TIMEOUT_S,
-    ITEM_OVERHEAD_BYTES,
+    LEFT,
     MAX_PAYLOAD_BYTES,
-    WINDOW_BYTES,
+    NOT_STARTED,
     Call,
     CallerFrame,
-    Credit,
     FramedProtocol,
+    Proof,
     ServerFrame,
     encode,
 )
 
 T = TypeVar("T")
 
-_CREDIT_BYTES = WINDOW_BYTES // 2
-# Only a server that ignores the window can reach this.
-_MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
+# Short, so that an instance whose link has returned is dialled afresh instead of after TCP's growing pauses.
+_DIAL_S = 3.0
 
 
-class RemoteStream(Generic[T]):
-    """The outputs of one call. Iterate over it or `forward` it. Closing it before its end cancels the call."""
+class _Caller(FramedProtocol[ServerFrame]):
+    def __init__(self, instance: int, secret: bytes | None, *, pulse: bool) -> None:
+        super().__init__(ServerFrame, secret, instance, pulse)
+        self._settled = asyncio.Event()
 
-    __slots__ = (
-        "_backlog", "_connection", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_taken",
-        "_waiter", "on_first_output",
-    )  # fmt: skip
-
-    def __init__(self, connection: "Connection", stream_id: int, decode: Callable[[bytes], T]) -> None:
-        self._connection = connection
-        self._id = stream_id
-        self._decode = decode
-        self._backlog: deque[bytes] = deque()
-        self._consume: Callable[[T], bool] | None = None
-        self._consumed_bytes = 0
-        self._taken: list[T] = []
-        self._waiter: asyncio.Future[None] | None = None
-        self._ended = False
-        self._error: Exception | None = None
-        self.on_first_output: Callable[[], None] | None = None
-
-    async def forward(self, consume: Callable[[T], bool]) -> bool:
-        """Call `consume` with each output, until it returns False (then True is returned) or the stream ends.
-
-        It is called as the output is read from the socket. Waking a task instead would add a third to a token's cost.
-        """
-        self._consume = consume
+    async def dial(self, host: str, port: int) -> None:
+        address = join_address(host, port)
         try:
-            while self._backlog and self._consume is not None:
-                self.receive(self._backlog.popleft())
-            if self._consume is not None and not self._ended:
-                self._waiter = asyncio.get_running_loop().create_future()
-                await self._waiter
-            if self._consume is None:
-                return True
-        finally:
-            self._consume = None
-        if self._error:
-            raise self._error
-        return False
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> T:
-        # An output can be left over from a wait that was cancelled just as it arrived.
-        if self._taken or await self.forward(self._take):
-            return self._taken.pop()
-        raise StopAsyncIteration
-
-    def _take(self, output: T) -> bool:
-        self._taken.append(output)
-        return False
+            async with asyncio.timeout(_DIAL_S):
+                await asyncio.get_running_loop().create_connection(lambda: self, host, port)
+        except (OSError, OverflowError, ValueError) as error:
+            reason = str(error) or "it did not answer"
+            raise RequestError(Fault.UNAVAILABLE, f"Cannot reach {address}: {reason}.") from error
+        try:
+            await self._settled.wait()
+            if self.transport.is_closing():
+                raise RequestError(Fault.UNAVAILABLE, f"Cannot use {address}: {self.close_reason}.")
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        self._connection.cancel(self._id)
+        self.transport.abort()
 
-    def receive(self, item: bytes) -> None:
-        """Never raises or waits, because the connection that calls it serves other streams too."""
-        consume = self._consume
-        if consume is None:
-            self._backlog.append(item)
-            if len(self._backlog) > _MAX_BUFFERED_ITEMS:
-                self._fail(RequestError(Fault.INTERNAL, "The worker sent more than this stream had room for."))
-            return
-        if self.on_first_output:
-            self.on_first_output()
-            self.on_first_output = None
-        self._consumed_bytes += len(item) + ITEM_OVERHEAD_BYTES
-        if self._consumed_bytes >= _CREDIT_BYTES:
-            self._connection.send(CallerFrame(credits=[Credit(self._id, self._consumed_bytes)]))
-            self._consumed_bytes = 0
-        try:
-            if not consume(self._decode(item)):
-                self._consume = None
-                self._wake()
-        except msgspec.DecodeError as error:
-            self._fail(RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}"))
-        except Exception as error:
-            self._fail(error)
+    def hello_received(self) -> None:
+        assert self.peer is not None
+        self.send(Proof(self.mac(b"caller", self.hello, self.peer)))
 
-    def end(self, error: Exception | None) -> None:
-        self._ended = True
-        self._error = error
-        self._wake()
+    def proof_received(self, proof: Proof) -> None:
+        assert self.peer is not None
+        if proof.refusal is not None:
+            self.refuse(proof.refusal)
+        elif not hmac.compare_digest(proof.mac, self.mac(b"server", self.hello, self.peer)):
+            self.refuse(f"it does not know the cluster's secret. Set {SECRET_VARIABLE} to the same value on both sides")
+        else:
+            self.admit()
+            self._settled.set()
 
-    def _fail(self, error: Exception) -> None:
-        self._backlog.clear()
-        self.close()
-        self.end(error)
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._settled.set()
 
 
-class Connection(FramedProtocol[ServerFrame]):
-    def __init__(self) -> None:
-        super().__init__(ServerFrame)
+class _PulseListener(_Caller):
+    # Counted in our own turns and not in seconds, so that a stall of this process is not blamed on the other.
+    missed_beats = 0
+
+    def data_received(self, data: bytes) -> None:
+        self.missed_beats = 0
+        if not self.admitted:
+            super().data_received(data)
+
+
+class Connection(_Caller):
+    """To one instance."""
+
+    def __init__(self, instance: int, secret: bytes | None) -> None:
+        super().__init__(instance, secret, pulse=False)
+        self._pulse = _PulseListener(instance, secret, pulse=True)
+        self._pulse_check: asyncio.TimerHandle | None = None
         self._streams: dict[int, RemoteStream[Any]] = {}
         self._stream_ids = itertools.count()
-        self._settled = asyncio.Event()
         self._close_when_idle = False
-        self.lost = asyncio.Event()
+        self.leaving = False
+        # Set when it takes no more calls, before any stream learns of that.
+        self.gone = asyncio.Event()
 
-    @staticmethod
-    async def open(host: str, port: int) -> "Connection":
+    @classmethod
+    async def open(cls, host: str, port: int, instance: int, secret: bytes | None) -> Self:
+        connection = cls(instance, secret)
+        await connection._pulse.dial(host, port)
         try:
-            async with asyncio.timeout(HELLO_TIMEOUT_S):
-                _, connection = await asyncio.get_running_loop().create_connection(Connection, host, port)
-        except (OSError, OverflowError, UnicodeError) as error:
-            reason = str(error) or "it did not answer"
-            raise RequestError(Fault.UNAVAILABLE, f"Cannot reach {host}:{port}: {reason}") from error
-        try:
-            await connection._settled.wait()
-            if connection.lost.is_set():
-                raise RequestError(Fault.UNAVAILABLE, f"Cannot use {host}:{port}: {connection.close_reason}")
+            await connection.dial(host, port)
         except BaseException:
-            connection.close()
+            connection._pulse.close()
             raise
+        # For a path that loses this connection's packets and not the pulse's.
+        drop_when_stalled(connection.transport.get_extra_info("socket"), STUCK_S)
+        connection._check_pulse()
         return connection
 
-    def call(self, instance: int, method: str, request: Any, decoder: msgspec.msgpack.Decoder[T]) -> RemoteStream[T]:
+    @property
+    def takes_calls(self) -> bool:
+        return not self.gone.is_set() and not self.transport.is_closing()
+
+    def call(self, method: str, request: Any, decoder: msgspec.msgpack.Decoder[T]) -> RemoteStream[T]:
         """Send the request now. The caller must close the stream."""
-        if self.transport.is_closing():
-            raise self._lost_error()
+        if not self.takes_calls:
+            raise RequestError(Fault.UNAVAILABLE, "The worker has left.", code=NOT_STARTED)
         payload = encode(request)
         if len(payload) > MAX_PAYLOAD_BYTES:
             raise RequestError(Fault.TOO_LARGE, f"The request is larger than {MAX_PAYLOAD_BYTES >> 20} MiB.")
         stream_id = next(self._stream_ids)
-        stream = self._streams[stream_id] = RemoteStream(self, stream_id, decoder.decode)
-        self.send(CallerFrame(calls=[Call(stream_id, instance, method, payload)]))
+        stream = self._streams[stream_id] = RemoteStream(self.send, self._cancel, stream_id, decoder.decode)
+        self.send(CallerFrame(calls=[Call(stream_id, method, payload)]))
         return stream
-
-    def cancel(self, stream_id: int) -> None:
-        if stream_id in self._streams:
-            self.send(CallerFrame(cancels=[stream_id]))
-            self._end(stream_id, None)
-
-    def close(self) -> None:
-        self.transport.abort()
 
     def close_when_idle(self) -> None:
         self._close_when_idle = True
         if not self._streams:
             self.transport.close()
 
-    def greeted(self) -> None:
-        self._settled.set()
-
     def frame_received(self, frame: ServerFrame) -> None:
+        if frame.leaving:
+            self.leaving = True
+            self.gone.set()
         streams = self._streams
         for stream_id, item in zip(frame.streams, frame.items, strict=True):
             if stream := streams.get(stream_id):
@@ -190,15 +146,28 @@ class Connection(FramedProtocol[ServerFrame]):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self.lost.set()
-        self._settled.set()
+        self._pulse.close()
+        if self._pulse_check:
+            self._pulse_check.cancel()
+        self.gone.set()
         for stream_id in list(self._streams):
-            self._end(stream_id, self._lost_error())
+            message = f"The worker was lost: {self.close_reason}."
+            self._end(stream_id, RequestError(Fault.UNAVAILABLE, message, code=LEFT if self.leaving else None))
+
+    def _check_pulse(self) -> None:
+        self._pulse.missed_beats += 1
+        if self._pulse.missed_beats > MISSED_BEATS:
+            self.close_reason = f"it gave no sign of life for {MISSED_BEATS * BEAT_S:g} s"
+            self.close()
+        else:
+            self._pulse_check = asyncio.get_running_loop().call_later(BEAT_S, self._check_pulse)
+
+    def _cancel(self, stream_id: int) -> None:
+        if stream_id in self._streams:
+            self.send(CallerFrame(cancels=[stream_id]))
+            self._end(stream_id, None)
 
     def _end(self, stream_id: int, error: RequestError | None) -> None:
         self._streams.pop(stream_id).end(error)
         if self._close_when_idle:
             self.close_when_idle()
-
-    def _lost_error(self) -> RequestError:
-        return RequestError(Fault.UNAVAILABLE, f"The worker was lost: {self.close_reason}. Try again.")

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
-from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint, is_private
-from commutator.runtime.file_store import FileStore, default_directory
-from commutator.runtime.store import MemoryStore, Store
+from commutator.runtime.stores.base import Store
+from commutator.runtime.stores.folder import FileStore, default_directory
+from commutator.runtime.stores.location import Servers, locate
+from commutator.runtime.stores.memory import MemoryStore
+from commutator.runtime.stores.remote import RemoteStore
 
 log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
-MEMORY = "memory"
 _ROOT = "instances/"
 
 
@@ -40,14 +42,26 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-def open_store(location: str | None) -> Store:
-    if location is None:
-        return FileStore(default_directory())
-    if location == MEMORY:
-        return MemoryStore()
-    if location.startswith("file:") and (directory := location.removeprefix("file:")):
-        return FileStore(Path(directory).expanduser().absolute())
-    raise SetupError(f"--discovery {location!r} is not known. Use `memory` or `file:DIR`.")
+def static_id(endpoint: Endpoint) -> int:
+    """A static instance has no record, so its callers must be able to work its id out."""
+    return xxh3_64_intdigest(str(endpoint).encode()) >> 1
+
+
+def make_store(location: str | None) -> Store:
+    match locate(location):
+        case Servers(service="etcd") as servers:
+            from commutator.runtime.stores.etcd import EtcdSession
+
+            return RemoteStore(servers, EtcdSession)
+        case Servers() as servers:
+            from commutator.runtime.stores.jetstream import JetStreamSession
+
+            return RemoteStore(servers, JetStreamSession)
+        case Path() as folder:
+            return FileStore(folder)
+        case None:
+            return FileStore(default_directory())
+    return MemoryStore()
 
 
 async def watch_instances(store: Store, scope: Endpoint | str | None) -> AsyncGenerator[dict[int, Instance], None]:

@@ -1,70 +1,98 @@
 """One process's membership: its lease in discovery, its port and its connections."""
 
+import asyncio
 import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
 
-from commutator.protocol.errors import SetupError
+from commutator.protocol.errors import RequestError
 from commutator.runtime.address import Endpoint
 from commutator.runtime.client import Connection
-from commutator.runtime.discovery import RECORD_VERSION, Instance
+from commutator.runtime.discovery import RECORD_VERSION, Instance, static_id
+from commutator.runtime.network import Listening, listen
+from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.server import Method, Server
-from commutator.runtime.store import Store
+from commutator.runtime.stores.base import Store
 
-HOST = "127.0.0.1"
+_UNLIST_S = 1.0
 
 
 class Runtime:
-    def __init__(self, store: Store, port: int = 0) -> None:
+    def __init__(
+        self,
+        store: Store,
+        plan_listening: Callable[[], Listening] = Listening,
+        secret: bytes | None = None,
+        stuck_s: float = STUCK_S,
+    ) -> None:
         self.store = store
-        self._port = port
+        self._plan_listening = plan_listening
+        self._secret = secret
+        self._stuck_s = stuck_s
         self._server: Server | None = None
-        self._instances: list[Instance] = []
+        self._starting = asyncio.Lock()
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
     async def serve(
-        self, endpoint: Endpoint, methods: Mapping[str, Method], details: dict[str, Any] | None = None
+        self,
+        endpoint: Endpoint,
+        methods: Mapping[str, Method],
+        details: dict[str, Any] | None = None,
+        *,
+        static: bool = False,
     ) -> Instance:
-        """Start to answer calls as a new instance of `endpoint`, and announce it."""
-        server = self._server or await self._listen()
-        instance = Instance(RECORD_VERSION, secrets.randbits(63), endpoint, HOST, self._port, details or {})
-        server.instances[instance.id] = methods
-        self._instances.append(instance)
-        await self.store.put(instance.key, msgspec.json.encode(instance))
+        """Start to answer calls as a new instance of `endpoint`. A static one is not announced."""
+        async with self._starting:
+            if self._server is None:
+                self._listening = self._plan_listening()
+                listener = listen(self._listening.host, self._listening.port, "--worker-port or --worker-host")
+                self._server = Server(self._secret, self._stuck_s)
+                await self._server.start(listener)
+        instance = Instance(
+            RECORD_VERSION,
+            static_id(endpoint) if static else secrets.randbits(63),
+            endpoint,
+            self._listening.advertised_host,
+            self._server.port,
+            details or {},
+        )
+        self._server.add(instance.id, methods)
+        if not static:
+            await self.store.put(instance.key, msgspec.json.encode(instance))
         return instance
 
     async def connect(self, instance: Instance) -> Connection:
-        connection = await Connection.open(instance.host, instance.port)
+        connection = await Connection.open(instance.host, instance.port, instance.id, self._secret)
         self._connections.add(connection)
         return connection
 
-    async def drain(self, timeout_s: float) -> None:
-        """Withdraw every instance, and give the calls in flight time to end."""
-        while self._instances:
-            await self.store.delete(self._instances.pop().key)
-        if self._server:
-            await self._server.drain(timeout_s)
+    def withdraw(self, instance: Instance) -> None:
+        """Tell every caller, now, to send no more."""
+        assert self._server is not None
+        self._server.withdraw(instance.id)
 
-    async def _listen(self) -> Server:
-        server = Server()
-        try:
-            self._port = await server.listen(HOST, self._port)
-        except OSError as error:
-            raise SetupError(
-                f"Cannot listen on {HOST}:{self._port}: {error.strerror}. Pass another --worker-port, or none."
-            ) from error
-        self._server = server
-        return server
+    async def drain(self, instance: Instance, timeout_s: float, error: RequestError | None = None) -> None:
+        """Withdraw, and give the calls in flight time to end. The rest get `error`, or are told to move."""
+        assert self._server is not None
+        self.withdraw(instance)
+        await asyncio.gather(self._unlist(instance), self._server.drain(instance.id, timeout_s, error))
+
+    async def _unlist(self, instance: Instance) -> None:
+        # Callers already know, so a store that is down must not hold up the drain.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.store.delete(instance.key), _UNLIST_S)
 
     async def __aenter__(self) -> Self:
+        await self.store.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         for connection in list(self._connections):
             connection.close()
-        await self.store.close()
         if self._server:
             await self._server.close()
+        await self.store.close()

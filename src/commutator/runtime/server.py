@@ -1,7 +1,9 @@
 """The serving end of a connection: one task for each stream, and one frame for all that are ready."""
 
 import asyncio
+import hmac
 import logging
+import socket
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -9,16 +11,21 @@ from typing import Any
 
 import msgspec
 
-from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.errors import Fault, RequestError, SetupError, invalid
+from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
+from commutator.runtime.pulse import Pulse
 from commutator.runtime.wire import (
     ITEM_OVERHEAD_BYTES,
+    LEFT,
     MAX_PAYLOAD_BYTES,
+    NOT_STARTED,
     WINDOW_BYTES,
     Call,
     CallerFrame,
     End,
     Failure,
     FramedProtocol,
+    Proof,
     ServerFrame,
     encode,
 )
@@ -26,6 +33,9 @@ from commutator.runtime.wire import (
 log = logging.getLogger(__name__)
 
 _EARLY_FLUSH_BYTES = 1 << 20
+_HANG_UP_S = 1.0
+# The work of a caller that has been out of reach this long is cancelled.
+_LOST_CALLER_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -46,43 +56,78 @@ class _Stream:
         self.credited = asyncio.Event()
 
 
-class Server:
-    """Serves the methods of every instance in this process on one port."""
+class _Served:
+    """One instance."""
 
-    def __init__(self) -> None:
-        self.instances: dict[int, Mapping[str, Method]] = {}
+    def __init__(self, methods: Mapping[str, Method]) -> None:
+        self.methods = methods
         self.connections: set[_Connection] = set()
         self.calls: set[asyncio.Task[None]] = set()
-        self.subscriptions: set[asyncio.Task[None]] = set()
-        self._listener: asyncio.Server | None = None
+        self.leaving = False
 
-    async def listen(self, host: str, port: int) -> int:
-        self._listener = await asyncio.get_running_loop().create_server(lambda: _Connection(self), host, port)
-        return int(self._listener.sockets[0].getsockname()[1])
 
-    async def drain(self, timeout_s: float) -> None:
-        """Refuse new calls, and give those in flight time to end."""
-        self.instances.clear()
-        if self.calls:
-            await asyncio.wait(self.calls, timeout=timeout_s)
+class Server:
+    """Serves every instance in this process on one port."""
+
+    def __init__(self, secret: bytes | None, stuck_s: float) -> None:
+        self.secret = secret
+        self.pulse = Pulse(stuck_s)
+        self.instances: dict[int, _Served] = {}
+        self.connections: set[_Connection] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self, listener: socket.socket) -> None:
+        self.port: int = listener.getsockname()[1]
+        drop_when_stalled(listener, _LOST_CALLER_S)
+        self._listener = await asyncio.get_running_loop().create_server(lambda: _Connection(self), sock=listener)
+
+    def add(self, instance: int, methods: Mapping[str, Method]) -> None:
+        if instance in self.instances:
+            raise SetupError("This static endpoint is already served, and can have only one instance.")
+        self.instances[instance] = _Served(methods)
+
+    def withdraw(self, instance: int) -> None:
+        served = self.instances.get(instance)
+        if served and not served.leaving:
+            served.leaving = True
+            for connection in served.connections:
+                connection.say_leaving()
+
+    async def drain(self, instance: int, timeout_s: float, error: RequestError | None) -> None:
+        served = self.instances[instance]
+        try:
+            if served.calls:
+                await asyncio.wait(served.calls, timeout=timeout_s)
+            for connection in served.connections:
+                connection.end_all(error or RequestError(Fault.UNAVAILABLE, "The worker shut down.", code=LEFT))
+            # Callers hang up once they have read everything. Closing first could make their kernel discard it.
+            if served.connections:
+                await asyncio.wait([connection.closed for connection in served.connections], timeout=_HANG_UP_S)
+        finally:
+            del self.instances[instance]
 
     async def close(self) -> None:
-        if self._listener:
-            self._listener.close()
+        self.pulse.stop()
+        self._listener.close()
+        closed = [connection.closed for connection in self.connections]
         for connection in list(self.connections):
-            connection.close()
-        if tasks := self.calls | self.subscriptions:
-            await asyncio.wait(tasks, timeout=1)
+            connection.transport.abort()
+        if waiting := [*closed, *self.tasks]:
+            await asyncio.wait(waiting, timeout=_HANG_UP_S)
 
 
 class _Connection(FramedProtocol[CallerFrame]):
+    _served: _Served
+
     def __init__(self, server: Server) -> None:
-        super().__init__(CallerFrame)
+        super().__init__(CallerFrame, server.secret)
         self._server = server
         self._loop = asyncio.get_running_loop()
         self._streams: dict[int, _Stream] = {}
         self._outbox: ServerFrame | None = None
         self._outbox_bytes = 0
+        self._beats: socket.socket | None = None
+        self.closed: asyncio.Future[None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -91,16 +136,41 @@ class _Connection(FramedProtocol[CallerFrame]):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._server.connections.discard(self)
-        self._cancel_all()
-
-    def close(self) -> None:
-        self._flush()
-        self.transport.close()
-        self._cancel_all()
-
-    def _cancel_all(self) -> None:
+        self.closed.set_result(None)
+        if self._beats:
+            self._server.pulse.remove(self._beats)
+        elif self.admitted:
+            self._served.connections.discard(self)
         while self._streams:
             self._streams.popitem()[1].task.cancel()
+
+    def proof_received(self, proof: Proof) -> None:
+        assert self.peer is not None
+        served = self._server.instances.get(self.peer.instance)
+        if self._server.secret and not hmac.compare_digest(proof.mac, self.mac(b"caller", self.peer, self.hello)):
+            refusal = f"it wants the cluster's secret. Set {SECRET_VARIABLE} to the same value on both sides"
+        elif served is None or served.leaving:
+            refusal = "that instance is not served there"
+        else:
+            self.send(Proof(self.mac(b"server", self.peer, self.hello)))
+            self.admit()
+            self._served = served
+            if self.peer.pulse:
+                self._beats = self._server.pulse.add(self.transport.get_extra_info("socket").fileno())
+            else:
+                served.connections.add(self)
+            return
+        self.send(Proof(refusal=refusal))
+        self.refuse(refusal)
+
+    def say_leaving(self) -> None:
+        (self._outbox or self._open_outbox()).leaving = True
+
+    def end_all(self, error: RequestError) -> None:
+        while self._streams:
+            stream_id, stream = self._streams.popitem()
+            stream.task.cancel()
+            self._end(stream_id, error)
 
     def frame_received(self, frame: CallerFrame) -> None:
         for call in frame.calls:
@@ -116,17 +186,16 @@ class _Connection(FramedProtocol[CallerFrame]):
     def _start(self, call: Call) -> None:
         if call.stream in self._streams:
             raise ValueError(f"stream {call.stream} is already open")
-        methods = self._server.instances.get(call.instance)
-        if methods is None:
-            self._end(call.stream, RequestError(Fault.UNAVAILABLE, "The worker has left. Try again."))
-        elif (method := methods.get(call.method)) is None:
+        if self._served.leaving:
+            self._end(call.stream, RequestError(Fault.UNAVAILABLE, "The worker has left.", code=NOT_STARTED))
+        elif (method := self._served.methods.get(call.method)) is None:
             self._end(call.stream, RequestError(Fault.NOT_FOUND, f"This instance does not serve {call.method!r}."))
         else:
             stream = self._streams[call.stream] = _Stream()
             stream.task = self._loop.create_task(self._serve(call, method, stream))
-            owner = self._server.subscriptions if method.subscription else self._server.calls
-            owner.add(stream.task)
-            stream.task.add_done_callback(owner.discard)
+            for owner in (self._server.tasks,) if method.subscription else (self._server.tasks, self._served.calls):
+                owner.add(stream.task)
+                stream.task.add_done_callback(owner.discard)
 
     async def _serve(self, call: Call, method: Method, stream: _Stream) -> None:
         failure = None

@@ -1,11 +1,14 @@
 """The wire protocol: length-prefixed MessagePack frames over TCP, many streams on one connection.
 
-Each side opens with a Hello. After that callers send CallerFrames and servers send ServerFrames. A server sends at
-most WINDOW_BYTES of a stream beyond what its caller has consumed, so a slow stream holds up only itself.
+Each side opens with a Hello. The caller then sends a Proof, and the server answers with its own or with a refusal.
+After that callers send CallerFrames and servers send ServerFrames. A server sends at most WINDOW_BYTES of a stream
+beyond what its caller has consumed, so a slow stream holds up only itself.
 """
 
 import asyncio
+import hmac
 import logging
+import secrets
 import struct
 from typing import Generic, TypeVar, cast
 
@@ -26,16 +29,30 @@ _MAX_HELLO_BYTES = 4 << 10
 _MAX_FRAME_BYTES = MAX_PAYLOAD_BYTES + (4 << 20)
 _LENGTH = struct.Struct(">I")
 
+# Codes of an unavailable instance that mean no harm was done: it never saw the call, or gave it up in order to leave.
+NOT_STARTED = "not_started"
+LEFT = "worker_left"
+
 encode = msgspec.msgpack.Encoder().encode
 
 
-class Hello(Struct):
+class Hello(Struct, omit_defaults=True):
     version: int
+    nonce: bytes = b""
+    # From the caller: whom it wants, and whether this is the connection for beats.
+    instance: int = 0
+    pulse: bool = False
+
+
+class Proof(Struct, omit_defaults=True):
+    """Shows knowledge of the cluster's secret without sending it. Empty from a side that has none."""
+
+    mac: bytes = b""
+    refusal: str | None = None
 
 
 class Call(Struct):
     stream: int
-    instance: int
     method: str
     request: bytes
 
@@ -79,6 +96,8 @@ class ServerFrame(Struct, omit_defaults=True):
     streams: list[int] = []
     items: list[bytes] = []
     ends: list[End] = []
+    # Send no more calls. Those in flight go on.
+    leaving: bool = False
 
 
 FrameT = TypeVar("FrameT")
@@ -87,22 +106,29 @@ FrameT = TypeVar("FrameT")
 class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
     """Framing and the opening exchange, for both ends."""
 
-    def __init__(self, frame_type: type[FrameT]) -> None:
+    def __init__(self, frame_type: type[FrameT], secret: bytes | None, instance: int = 0, pulse: bool = False) -> None:
         self._decode = msgspec.msgpack.Decoder(frame_type).decode
         self._buffer = bytearray()
-        self._greeted = False
+        self._secret = secret
+        self.hello = Hello(WIRE_VERSION, secrets.token_bytes(16), instance, pulse)
+        self.peer: Hello | None = None
+        self.admitted = False
         self.close_reason = "the connection was closed"
 
-    def greeted(self) -> None:
-        """The peer speaks our version."""
+    def hello_received(self) -> None:
+        """`peer` is set."""
+
+    def proof_received(self, proof: Proof) -> None:
+        """Call `admit` or `refuse`."""
+        raise NotImplementedError
 
     def frame_received(self, frame: FrameT) -> None:
         raise NotImplementedError
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self._hello_deadline = asyncio.get_running_loop().call_later(HELLO_TIMEOUT_S, self._refuse, "it did not answer")
-        self.send(Hello(WIRE_VERSION))
+        self._hello_deadline = asyncio.get_running_loop().call_later(HELLO_TIMEOUT_S, self.refuse, "it did not answer")
+        self.send(self.hello)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._hello_deadline.cancel()
@@ -117,8 +143,8 @@ class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
         buffer += data
         while len(buffer) >= _LENGTH.size and not self.transport.is_closing():
             (length,) = _LENGTH.unpack_from(buffer)
-            if length > (_MAX_FRAME_BYTES if self._greeted else _MAX_HELLO_BYTES):
-                self._refuse("it does not speak commutator's protocol")
+            if length > (_MAX_FRAME_BYTES if self.admitted else _MAX_HELLO_BYTES):
+                self.refuse("it does not speak commutator's protocol")
                 return
             end = _LENGTH.size + length
             if len(buffer) < end:
@@ -126,23 +152,34 @@ class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
             try:
-                if self._greeted:
+                if self.admitted:
                     self.frame_received(self._decode(body))
+                elif self.peer:
+                    self.proof_received(msgspec.msgpack.decode(body, type=Proof))
                 else:
-                    self._hello_received(msgspec.msgpack.decode(body, type=Hello))
+                    self._read_hello(msgspec.msgpack.decode(body, type=Hello))
             except (ValueError, msgspec.DecodeError, RecursionError) as error:
-                self._refuse(f"it sent a damaged frame: {error}")
+                self.refuse(f"it sent a damaged frame: {error}")
 
-    def _hello_received(self, hello: Hello) -> None:
+    def _read_hello(self, hello: Hello) -> None:
         # The newer side is the one that knows how to speak to the older, so a higher version is welcome.
         if hello.version < 1:
-            self._refuse(f"it speaks wire version {hello.version}, and this side speaks {WIRE_VERSION}")
-            return
-        self._hello_deadline.cancel()
-        self._greeted = True
-        self.greeted()
+            self.refuse(f"it speaks wire version {hello.version}, and this side speaks {WIRE_VERSION}")
+        else:
+            self.peer = hello
+            self.hello_received()
 
-    def _refuse(self, reason: str) -> None:
+    def mac(self, role: bytes, caller: Hello, server: Hello) -> bytes:
+        """It covers the role and both nonces, so that it is good neither in reverse nor on another connection."""
+        if self._secret is None:
+            return b""
+        return hmac.digest(self._secret, encode((role, caller.nonce, server.nonce)), "sha256")
+
+    def admit(self) -> None:
+        self._hello_deadline.cancel()
+        self.admitted = True
+
+    def refuse(self, reason: str) -> None:
         log.debug("Closing the connection with %s: %s", self.transport.get_extra_info("peername"), reason)
         self.close_reason = reason
         self.transport.close()

@@ -27,8 +27,14 @@ class KvPublisher:
     def __init__(self, ranks: int = 1) -> None:
         self._ranks = [_Rank(rank) for rank in range(ranks)]
         self._subscribers: set[Channel[KvEvents]] = set()
+        self.updates = 0
+
+    @property
+    def cached_blocks(self) -> int:
+        return sum(len(state.hashes) for state in self._ranks)
 
     def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None:
+        self.updates += 1
         if stored or removed:
             state = self._ranks[rank]
             state.sequence += 1

@@ -2,58 +2,77 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import msgspec
 
 from commutator.engines.spec import EngineSpec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
-from commutator.protocol.engine import Engine, TextEngine
+from commutator.protocol.engine import TextEngine
+from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.messages import GENERATE, KV_EVENTS, TextRequest, TokenRequest
 from commutator.runtime.address import Endpoint
+from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
-from commutator.worker.kv_publisher import KvPublisher
+from commutator.worker.activity import Activity
 
-DRAIN_S = 20.0
+
+@dataclass(frozen=True)
+class Timeouts:
+    drain_s: float = 20.0
+    stuck_s: float = STUCK_S
 
 
 async def serve_engine(
     runtime: Runtime,
     endpoint: Endpoint,
-    engine: Engine[Any, Any],
+    activity: Activity,
     spec: EngineSpec,
+    timeouts: Timeouts,
     on_ready: Callable[[], object],
 ) -> None:
     """Serve until cancelled, then let the requests in flight finish. Raises the engine's error if it dies."""
-    limits = engine.limits
-    publisher = KvPublisher(limits.ranks)
-    card = await _publish_card(runtime, engine, spec)
+    limits = activity.engine.limits
+    card = await _publish_card(runtime, activity, spec)
     methods = {
-        GENERATE: Method(engine.generate, TokenRequest if card.tokens else TextRequest),
-        KV_EVENTS: Method(publisher.subscribe, subscription=True),
+        GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
+        KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
     }
     details = WorkerDetails(card, ranks=limits.ranks, max_requests=limits.max_requests)
-    running = asyncio.create_task(engine.run(publisher))
+    instance = await runtime.serve(endpoint, methods, msgspec.to_builtins(details))
+    # Tasks of their own, because the engine must outlive a cancellation for the drain to finish.
+    life = [
+        asyncio.create_task(activity.engine.run(activity.kv)),
+        asyncio.create_task(activity.watch(timeouts.stuck_s)),
+    ]
+    for task in life:
+        # In the same frame as the dying engine's errors, or a frontend would send those requests straight back.
+        task.add_done_callback(lambda _: runtime.withdraw(instance))
     try:
-        await runtime.serve(endpoint, methods, msgspec.to_builtins(details))
+        activity.serving = True
         on_ready()
-        # Shielded, because the engine must outlive a cancellation for the drain to finish.
-        await asyncio.shield(running)
+        done, _ = await asyncio.wait(life, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
     finally:
+        activity.serving = False
         try:
-            await runtime.drain(1.0 if running.done() else DRAIN_S)
+            if any(task.done() for task in life):
+                await runtime.drain(instance, 0, RequestError(Fault.UNAVAILABLE, "The worker's engine died."))
+            else:
+                await runtime.drain(instance, timeouts.drain_s)
         finally:
-            running.cancel()
+            for task in life:
+                task.cancel()
 
 
-async def _publish_card(runtime: Runtime, engine: Engine[Any, Any], spec: EngineSpec) -> ModelCard:
-    if isinstance(engine, TextEngine):
+async def _publish_card(runtime: Runtime, activity: Activity, spec: EngineSpec) -> ModelCard:
+    if isinstance(activity.engine, TextEngine):
         return ModelCard(CARD_VERSION, spec.model_name)
     for content in spec.folder.files.values():
         await runtime.store.put_blob(digest_of(content), content)
+    limits = activity.engine.limits
     tokens = spec.folder.token_spec(
-        engine.limits.context_length or spec.folder.context_length(spec.context_length),
-        engine.limits.block_size or spec.block_size,
+        limits.context_length or spec.folder.context_length(spec.context_length), limits.block_size or spec.block_size
     )
     return ModelCard(CARD_VERSION, spec.model_name, tokens)

@@ -31,7 +31,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
     transformers.logging.set_verbosity_error()
     device = _device(options.device)
     options.max_step_tokens = options.max_step_tokens or _STEP_TOKENS[device.type]
-    config = AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=False)
+    config, parameters = _read_config(spec)
     dtype = _dtype(spec.dtype, config, device)
     heads = config.num_attention_heads
     shape = CacheShape(
@@ -40,7 +40,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
         getattr(config, "head_dim", None) or config.hidden_size // heads,
     )
     context_length = spec.folder.context_length(spec.context_length)
-    blocks = _memory_plan(spec, options, config, shape, dtype, device).cache_blocks(
+    blocks = _memory_plan(spec, options, config, parameters, shape, dtype, device).cache_blocks(
         options.kv_cache_blocks, MAX_HOST_CACHE_BYTES if device.type == "cpu" else None
     )
     if not options.kv_cache_blocks:
@@ -56,6 +56,16 @@ def load(spec: EngineSpec) -> BatchingEngine:
     cache = _allocate(shape, blocks, spec.block_size, dtype, device)
     runner = TorchRunner(PagedModel(model, cache))
     return BatchingEngine(scheduler, runner, context_length=context_length, vocab_size=config.vocab_size)
+
+
+def _read_config(spec: EngineSpec) -> tuple[Any, int]:
+    """The config, and how many parameters it describes."""
+    try:
+        config = AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=False)
+        with torch.device("meta"):
+            return config, AutoModelForCausalLM.from_config(config).num_parameters()
+    except Exception as error:
+        raise SetupError(f"transformers cannot use {spec.folder.path / 'config.json'}: {error}") from error
 
 
 def _device(name: str) -> torch.device:
@@ -79,24 +89,29 @@ def _memory_plan(
     spec: EngineSpec,
     options: argparse.Namespace,
     config: Any,
+    parameters: int,
     shape: CacheShape,
     dtype: torch.dtype,
     device: torch.device,
 ) -> MemoryPlan:
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
     if device.type == "cuda":
-        share_bytes = torch.cuda.get_device_properties(device).total_memory * spec.gpu_memory_share
+        free_bytes, total_bytes = torch.cuda.mem_get_info(torch.cuda.current_device())
+        share_bytes = min(total_bytes * spec.gpu_memory_share, free_bytes)
     else:
         share_bytes = host_memory_bytes() * spec.host_memory_share
     activations = options.max_step_tokens * config.hidden_size * _ACTIVATION_WIDTHS * dtype.itemsize
     # Three float32 copies at most: the model's, the sampler's and a temporary.
     logits = 3 * 4 * options.max_sequences * config.vocab_size
+    # For each token of the longest context: a chunk's mask, and the keys and values copied for every head.
+    attention = spec.folder.context_length(spec.context_length) * (
+        options.max_step_tokens * (dtype.itemsize + 2)
+        + 2 * (config.num_attention_heads + shape.kv_heads) * shape.head_size * dtype.itemsize
+    )
     return MemoryPlan(
         device="GPU" if device.type == "cuda" else "host",
         share_bytes=int(share_bytes),
         weight_bytes=parameters * dtype.itemsize,
-        working_bytes=_RUNTIME_BYTES + activations + logits,
+        working_bytes=_RUNTIME_BYTES + activations + logits + attention,
         block_bytes=shape.bytes_per_token(dtype) * spec.block_size,
     )
 

@@ -27,10 +27,8 @@ def host_memory_bytes() -> int:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Worked out from totals and not from what is free, so that workers that start together get the same card."""
-
     device: str
-    # This worker's share of the device's memory.
+    # This worker's share of the device's memory, or what is free of it.
     share_bytes: int
     weight_bytes: int
     # Activations, logits and the runtime itself.
@@ -41,7 +39,11 @@ class MemoryPlan:
         room = int(self.share_bytes * _USABLE_SHARE) - self.weight_bytes - self.working_bytes
         needed = self.block_bytes * (requested or 1)
         if room < needed:
-            fix = "Use fewer --kv-cache-blocks" if room >= self.block_bytes else "Use fewer workers, a smaller --dtype"
+            fix = (
+                "Use fewer --kv-cache-blocks"
+                if room >= self.block_bytes
+                else "Use fewer workers, a smaller --dtype or --context-length"
+            )
             raise SetupError(
                 f"The model does not fit: its weights take {self.weight_bytes / _GIB:.1f} GiB, running it "
                 f"{self.working_bytes / _GIB:.1f} GiB and the KV cache {needed / _GIB:.1f} GiB, and this worker "

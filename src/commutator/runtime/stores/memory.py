@@ -1,40 +1,13 @@
-"""The discovery store's interface, and its in-memory form."""
+"""Discovery within one process."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 
-
-class Store(ABC):
-    """One handle is one lease: what it put disappears when it is closed or its process dies."""
-
-    @abstractmethod
-    async def put(self, key: str, value: bytes) -> None: ...
-
-    @abstractmethod
-    async def delete(self, key: str) -> None:
-        """Remove a key that this handle put."""
-
-    @abstractmethod
-    async def list(self, prefix: str) -> dict[str, bytes]: ...
-
-    @abstractmethod
-    async def put_blob(self, digest: str, content: bytes) -> None:
-        """Store large content under its hexadecimal digest. Blobs are neither listed nor watched."""
-
-    @abstractmethod
-    async def get_blob(self, digest: str) -> bytes | None: ...
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    @abstractmethod
-    def watch(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
-        """The whole listing: at once, and again after each change. A watcher can therefore miss nothing."""
+from commutator.runtime.stores.base import Store
 
 
 class MemoryStore(Store):
-    """Discovery within one process. Handles made with `beside` see each other."""
+    """Handles made with `beside` see each other."""
 
     def __init__(self, beside: "MemoryStore | None" = None) -> None:
         self._records: dict[str, bytes] = {}
@@ -51,7 +24,7 @@ class MemoryStore(Store):
         self._records.pop(key, None)
         self._notify()
 
-    async def list(self, prefix: str) -> dict[str, bytes]:
+    def _list(self, prefix: str) -> dict[str, bytes]:
         return {key: value for lease in self._leases for key, value in lease._records.items() if key.startswith(prefix)}
 
     async def put_blob(self, digest: str, content: bytes) -> None:
@@ -71,7 +44,7 @@ class MemoryStore(Store):
         try:
             while True:
                 changed.clear()
-                if (listing := await self.list(prefix)) != previous:
+                if (listing := self._list(prefix)) != previous:
                     previous = listing
                     yield listing
                 await changed.wait()

@@ -8,8 +8,8 @@ import asyncio
 import fcntl
 import logging
 import os
+import re
 import secrets
-import shutil
 import stat
 import tempfile
 import weakref
@@ -19,13 +19,14 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from commutator.protocol.errors import SetupError
-from commutator.runtime.store import Store
+from commutator.runtime.stores.base import Store
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
 REPAIR_S = 1.0
-_LEASE, _RECORD, _BLOB = "lease-", "record-", "blob-"
+_LEASE, _RECORD, _BLOB, _DRAFT = "lease-", "record-", "blob-", "draft"
+_LEASE_NAME = re.compile(_LEASE + "[0-9a-f]{16}")
 
 
 def default_directory() -> Path:
@@ -61,7 +62,7 @@ class FileStore(Store):
         if self._files.pop(name, None) is not None and self._lease:
             (self._lease.folder / name).unlink(missing_ok=True)
 
-    async def list(self, prefix: str) -> dict[str, bytes]:
+    def _list(self, prefix: str) -> dict[str, bytes]:
         wanted = _RECORD + quote(prefix, safe="")
         listing = {}
         for folder in self._live_leases():
@@ -90,7 +91,7 @@ class FileStore(Store):
         failing = False
         while True:
             try:
-                listing = await self.list(prefix)
+                listing = self._list(prefix)
             except OSError as error:
                 # Running out of descriptors, say, must not look like every worker leaving.
                 if not failing:
@@ -129,6 +130,8 @@ class FileStore(Store):
 
     def _live_leases(self) -> Iterator[Path]:
         for folder in _entries(self._directory, _LEASE):
+            if not _LEASE_NAME.fullmatch(folder.name):
+                continue
             try:
                 descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -138,16 +141,24 @@ class FileStore(Store):
             except BlockingIOError:
                 yield folder
             else:
-                shutil.rmtree(folder, ignore_errors=True)
+                _remove_lease(folder)
             finally:
                 os.close(descriptor)
 
 
-def _entries(folder: Path, prefix: str) -> list[Path]:
+def _entries(folder: Path, prefix: str | tuple[str, ...]) -> list[Path]:
     try:
         return [entry for entry in folder.iterdir() if entry.name.startswith(prefix)]
     except FileNotFoundError:
         return []
+
+
+def _remove_lease(folder: Path) -> None:
+    """Only files of our own naming, since the user chose the directory and may keep other things in it."""
+    with suppress(OSError):
+        for file in _entries(folder, (_RECORD, _BLOB, _DRAFT)):
+            file.unlink(missing_ok=True)
+        folder.rmdir()
 
 
 class _Lease:
@@ -165,10 +176,10 @@ class _Lease:
         os.register_at_fork(after_in_child=self._unlock)
 
     def write(self, name: str, content: bytes) -> None:
-        draft = self.folder / "draft"
+        draft = self.folder / _DRAFT
         draft.write_bytes(content)
         draft.rename(self.folder / name)
 
     def release(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        _remove_lease(self.folder)
         self._unlock()

@@ -1,0 +1,75 @@
+"""What the benchmarks share to start commutator and Dynamo side by side."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class Deployment:
+    """Processes that share one HTTP port, one discovery folder and one log, all on loopback."""
+
+    def __init__(self, scratch, log):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.commutator = [sys.executable, "-m", "commutator", "run", "--discovery", f"file:{scratch}/discovery"]
+        self.processes = []
+        self._log = log
+        self._environment = os.environ | {
+            "DYN_DISCOVERY_BACKEND": "file",
+            "DYN_FILE_KV": f"{scratch}/discovery",
+            "DYN_EVENT_PLANE": "zmq",
+            "DYN_TCP_RPC_HOST": "127.0.0.1",
+            "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
+            "DYN_EVENT_PLANE_HOST": "127.0.0.1",
+            # We log nothing for a request, so neither should Dynamo.
+            "DYN_LOG": "warn",
+        }
+
+    def start(self, *command):
+        command = list(map(str, command))
+        self.processes.append(subprocess.Popen(command, env=self._environment, stdout=self._log, stderr=self._log))
+        return self.processes[-1]
+
+    def our_frontend(self):
+        return [*self.commutator, "in=http", "out=dyn", "--http-port", self.port]
+
+    def dynamo_frontend(self, python):
+        return [python, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", self.port]
+
+    def wait_until_listed(self):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        for _ in range(240):
+            with suppress(OSError), opener.open(f"http://127.0.0.1:{self.port}/v1/models", timeout=5) as response:
+                if json.load(response)["data"]:
+                    time.sleep(3)  # For the second worker.
+                    return
+            time.sleep(0.5)
+        raise TimeoutError("the model was never listed")
+
+
+@contextmanager
+def deployment():
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+        started = Deployment(scratch, log)
+        try:
+            yield started
+        except Exception:
+            print(Path(scratch, "log").read_text()[-4000:], file=sys.stderr)
+            raise
+        finally:
+            for process in started.processes:
+                process.kill()
+                process.wait()
+
+
+def raw_request(path, body):
+    content = json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nhost: bench\r\nconnection: close\r\ncontent-type: application/json"
+    return f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content

@@ -1,0 +1,30 @@
+"""An engine that makes a token every 20 ms. It runs as `out=pytok:`, and as a script it is a Dynamo worker."""
+
+import asyncio
+import sys
+
+TOKEN_S = 0.02
+# Whole words in SmolLM2's vocabulary.
+WORDS = (260, 282, 284, 288)
+
+
+async def generate(request):
+    start, count = len(request["token_ids"]), request["stop_conditions"]["max_tokens"]
+    for position in range(start, start + count):
+        await asyncio.sleep(TOKEN_S)
+        yield {"token_ids": [WORDS[position % len(WORDS)]]}
+    yield {"token_ids": [], "finish_reason": "length"}
+
+
+async def serve_dynamo(folder):
+    from dynamo.llm import ModelInput, ModelType, WorkerType, register_model
+    from dynamo.runtime import DistributedRuntime
+
+    endpoint = DistributedRuntime(asyncio.get_running_loop(), "file", "tcp").endpoint("dynamo.backend.generate")
+    kinds = ModelType.Chat | ModelType.Completions
+    await register_model(ModelInput.Tokens, kinds, endpoint, folder, "m", worker_type=WorkerType.Aggregated)
+    await endpoint.serve_endpoint(generate)
+
+
+if __name__ == "__main__":
+    asyncio.run(serve_dynamo(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""The public API for writing components. Import its names from `commutator`."""

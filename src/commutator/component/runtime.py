@@ -1,0 +1,73 @@
+"""Where a program joins a deployment."""
+
+import asyncio
+import signal
+from typing import Self
+
+from commutator.component.endpoint import Endpoint, Membership
+from commutator.runtime import address, runtime
+from commutator.runtime.discovery import make_store
+from commutator.runtime.network import cluster_secret, plan_listening
+from commutator.runtime.stores.location import Servers, locate
+from commutator.worker.worker import Timeouts
+
+
+class Runtime:
+    """Use it with `async with`. The arguments mean what the flags of the same names do.
+
+    `secret` defaults to COMMUTATOR_SECRET.
+    """
+
+    def __init__(
+        self,
+        discovery: str | None = None,
+        *,
+        host: str | None = None,
+        port: int = 0,
+        advertise_host: str | None = None,
+        secret: str | None = None,
+        insecure_no_secret: bool = False,
+        drain_timeout_s: float = Timeouts.drain_s,
+        stuck_timeout_s: float = Timeouts.stuck_s,
+    ) -> None:
+        key = cluster_secret(secret)
+        store = locate(discovery)
+        servers = store if isinstance(store, Servers) else None
+        may_be_open = insecure_no_secret or key is not None
+        self._membership = Membership(
+            runtime.Runtime(
+                make_store(discovery),
+                # Planned only if it serves: a program that just calls needs no address.
+                lambda: plan_listening(host, port, advertise_host, servers, may_be_open=may_be_open),
+                key,
+                stuck_timeout_s,
+            ),
+            Timeouts(drain_timeout_s, stuck_timeout_s),
+        )
+        self._signals: list[int] = []
+
+    def endpoint(self, name: str) -> Endpoint:
+        """`name` is `namespace.component.endpoint`, with or without `dyn://`."""
+        return Endpoint(self._membership, address.Endpoint.parse(name))
+
+    def shutdown(self) -> None:
+        """Every endpoint stops taking calls, and its `serve` returns when those in flight have ended."""
+        self._membership.stopping.set()
+
+    def shutdown_on_signals(self) -> None:
+        """Let SIGINT and SIGTERM call `shutdown`. Works on the main thread only."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.shutdown)
+            self._signals.append(number)
+
+    async def __aenter__(self) -> Self:
+        await self._membership.runtime.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.shutdown()
+        try:
+            await self._membership.close()
+        finally:
+            for number in self._signals:
+                asyncio.get_running_loop().remove_signal_handler(number)

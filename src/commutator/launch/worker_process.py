@@ -1,0 +1,60 @@
+"""A process that is one worker: a supervised child, or a command that was asked to be one."""
+
+import asyncio
+import faulthandler
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from commutator.engines.registry import load_engine
+from commutator.engines.spec import EngineSpec
+from commutator.runtime.address import Endpoint
+from commutator.runtime.network import Listening
+from commutator.runtime.runtime import Runtime
+from commutator.worker.activity import Activity
+from commutator.worker.worker import Timeouts, serve_engine
+
+_REARM_S = 0.5
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    spec: EngineSpec
+    endpoint: Endpoint
+    discovery: str | None
+    listening: Listening
+    status_port: int | None
+    timeouts: Timeouts
+
+
+class WorkerProcess:
+    """Making one loads the engine, which blocks."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._config = config
+        status = None
+        if config.status_port is not None:
+            # Imported here, so that other processes do not pay for it.
+            from commutator.worker.status import StatusServer
+
+            status = StatusServer(config.listening.host, config.status_port)
+        self._activity = Activity(load_engine(config.spec), config.spec.model_name)
+        if status:
+            status.activity = self._activity
+
+    async def serve(self, runtime: Runtime, on_ready: Callable[[], object]) -> None:
+        config = self._config
+        watchdog = asyncio.create_task(_exit_if_stuck(config.timeouts.stuck_s))
+        try:
+            await serve_engine(runtime, config.endpoint, self._activity, config.spec, config.timeouts, on_ready)
+        finally:
+            watchdog.cancel()
+
+
+async def _exit_if_stuck(stuck_s: float) -> None:
+    """If the event loop stops turning, print where and exit, so that we are restarted. That needs no GIL."""
+    try:
+        while True:
+            faulthandler.dump_traceback_later(stuck_s + _REARM_S, exit=True, file=2)
+            await asyncio.sleep(_REARM_S)
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,0 +1,1 @@
+"""Where discovery keeps its records: memory, a folder, etcd or NATS."""

@@ -1,0 +1,94 @@
+"""Discovery on etcd. It uses aetcd's generated stubs on a channel of our own, since aetcd's client has no TLS."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# gRPC reads these as it loads. It would log every failed attempt, and upset the processes that we start.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+from aetcd import rpc
+
+from commutator.runtime.stores.location import Servers, join_address
+from commutator.runtime.stores.remote import CALL_TIMEOUT_S, LEASE_S, Session
+
+_RECORDS = b"/commutator/records/"
+_AFTER_RECORDS = b"/commutator/records0"
+_CHUNKS = b"/commutator/blobs/"
+_OPTIONS = (
+    ("grpc.max_receive_message_length", 256 << 20),
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the backoff of the one that failed.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+# Changes that come together cost one listing.
+_RELIST_PAUSE_S = 0.05
+
+
+class EtcdSession(Session):
+    async def open(self, servers: Servers, host: str, port: int) -> None:
+        target = join_address(host, port)
+        if tls := servers.tls:
+            files = (Path(file).read_bytes() if file else None for file in (tls.ca, tls.key, tls.certificate))
+            self._channel = grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*files), _OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
+        # A member that is cut off from its cluster then fails our calls, and we move to another.
+        self._metadata = [("hasleader", "true")]
+        if servers.username:
+            request = rpc.AuthenticateRequest(name=servers.username, password=servers.password)
+            self._metadata.append(("token", (await rpc.AuthStub(self._channel).Authenticate(request)).token))
+        self._keys = rpc.KVStub(self._channel)
+        self._leases = rpc.LeaseStub(self._channel)
+        # A lease needs no permission, so only a read shows that the credentials are good.
+        await self.get_chunk("")
+        self._lease = (await self._call(self._leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=LEASE_S))).ID
+
+    async def renew(self, records: dict[str, bytes]) -> None:
+        call = self._leases.LeaseKeepAlive(iter([rpc.LeaseKeepAliveRequest(ID=self._lease)]), metadata=self._metadata)
+        # A lease that etcd no longer has is answered with no error and no time to live.
+        if not any([answer.TTL > 0 async for answer in call]):
+            raise ConnectionError("the lease has expired")
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._call(self._keys.Put, rpc.PutRequest(key=_RECORDS + key.encode(), value=value, lease=self._lease))
+
+    async def delete(self, key: str) -> None:
+        await self._call(self._keys.DeleteRange, rpc.DeleteRangeRequest(key=_RECORDS + key.encode()))
+
+    async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
+        watch = rpc.WatchStub(self._channel).Watch(metadata=self._metadata)
+        try:
+            request = rpc.WatchCreateRequest(key=_RECORDS, range_end=_AFTER_RECORDS)
+            await watch.write(rpc.WatchRequest(create_request=request))
+            listed_revision = 0
+            # The first answer says that the watch is in place, so nothing falls between it and the first listing.
+            async for answer in watch:
+                if answer.canceled:
+                    raise ConnectionError(answer.cancel_reason or "the watch was cancelled")
+                if answer.header.revision > listed_revision:
+                    listing = await self._call(
+                        self._keys.Range, rpc.RangeRequest(key=_RECORDS, range_end=_AFTER_RECORDS)
+                    )
+                    listed_revision = listing.header.revision
+                    report({pair.key[len(_RECORDS) :].decode(errors="replace"): pair.value for pair in listing.kvs})
+                    await asyncio.sleep(_RELIST_PAUSE_S)
+        finally:
+            watch.cancel()
+
+    async def put_chunk(self, key: str, content: bytes) -> None:
+        await self._call(self._keys.Put, rpc.PutRequest(key=_CHUNKS + key.encode(), value=content))
+
+    async def get_chunk(self, key: str) -> bytes | None:
+        found = await self._call(self._keys.Range, rpc.RangeRequest(key=_CHUNKS + key.encode()))
+        return bytes(found.kvs[0].value) if found.kvs else None
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        return await method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)

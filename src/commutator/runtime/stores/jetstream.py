@@ -1,0 +1,109 @@
+"""Discovery on NATS JetStream.
+
+NATS has no leases. Records live in a bucket that forgets them after LEASE_S, and their owners keep writing them again.
+It forgets silently, so a watcher keeps the time itself.
+"""
+
+import ssl
+import time
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
+from contextlib import suppress
+
+from nats.aio.client import Client
+from nats.js.errors import BucketNotFoundError, KeyNotFoundError, ServiceUnavailableError
+from nats.js.kv import KeyValue
+
+from commutator.runtime.stores.location import Servers, join_address
+from commutator.runtime.stores.remote import LEASE_S, Session
+
+_RECORDS = "commutator-records"
+_CHUNKS = "commutator-blobs"
+_EXPIRY_CHECK_S = 0.5
+
+
+def _bucket_key(key: str) -> str:
+    """A bucket's keys allow few characters."""
+    return urlsafe_b64encode(key.encode()).decode()
+
+
+async def _give_up(error: Exception) -> None:
+    """Otherwise the client keeps dialling a server that refuses, and logs a traceback each time.
+
+    Other errors reach us through the call that fails.
+    """
+    if isinstance(error, ConnectionRefusedError):
+        raise error
+
+
+class JetStreamSession(Session):
+    async def open(self, servers: Servers, host: str, port: int) -> None:
+        self._client = Client()
+        context = None
+        if tls := servers.tls:
+            context = ssl.create_default_context(cafile=tls.ca)
+            if tls.certificate:
+                context.load_cert_chain(tls.certificate, tls.key)
+        await self._client.connect(
+            f"nats://{join_address(host, port)}",
+            error_cb=_give_up,
+            allow_reconnect=False,
+            tls=context,
+            user=servers.username,
+            password=servers.password,
+            token=servers.token,
+        )
+        try:
+            self._records = await self._bucket(_RECORDS, LEASE_S)
+            self._chunks = await self._bucket(_CHUNKS, None)
+        except ServiceUnavailableError:
+            raise ConnectionError("JetStream is off or not ready. Start nats-server with -js") from None
+
+    async def _bucket(self, name: str, ttl_s: float | None) -> KeyValue:
+        """One that exists is used as it is, so that an operator can make it with more replicas."""
+        jetstream = self._client.jetstream()
+        try:
+            return await jetstream.key_value(name)
+        except BucketNotFoundError:
+            return await jetstream.create_key_value(bucket=name, ttl=ttl_s)
+
+    async def renew(self, records: dict[str, bytes]) -> None:
+        await self._records.status()
+        for key, value in records.items():
+            await self.put(key, value)
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._records.put(_bucket_key(key), value)
+
+    async def delete(self, key: str) -> None:
+        await self._records.delete(_bucket_key(key))
+
+    async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
+        watcher = await self._records.watchall(inactive_threshold=LEASE_S)
+        records: dict[str, tuple[bytes, float]] = {}
+        complete = False
+        while not self._client.is_closed:
+            with suppress(TimeoutError, ValueError):
+                entry = await watcher.updates(_EXPIRY_CHECK_S)
+                if entry is None:
+                    complete = True
+                elif entry.operation:
+                    records.pop(urlsafe_b64decode(entry.key).decode(), None)
+                else:
+                    records[urlsafe_b64decode(entry.key).decode()] = (entry.value or b"", time.monotonic())
+            if complete:
+                oldest_s = time.monotonic() - LEASE_S
+                records = {key: record for key, record in records.items() if record[1] > oldest_s}
+                report({key: value for key, (value, _) in records.items()})
+
+    async def put_chunk(self, key: str, content: bytes) -> None:
+        await self._chunks.put(_bucket_key(key), content)
+
+    async def get_chunk(self, key: str) -> bytes | None:
+        try:
+            return (await self._chunks.get(_bucket_key(key))).value
+        except KeyNotFoundError:
+            return None
+
+    async def close(self) -> None:
+        await self._client.close()

@@ -1,0 +1,262 @@
+"""What etcd and NATS share: a lease that is kept up from its own thread, and put back after any outage."""
+
+import asyncio
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from commutator.protocol.errors import SetupError
+from commutator.runtime.stores.base import Store
+from commutator.runtime.stores.location import Servers, join_address
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LEASE_S = 10
+CALL_TIMEOUT_S = 5.0
+_RENEW_S = 2.0
+_RETRY_S = 0.5
+_BLOB_TIMEOUT_S = 60.0
+_GOODBYE_S = 1.0
+# Both servers limit a message to about 1 MiB.
+_CHUNK_BYTES = 512 << 10
+
+
+class Session(ABC):
+    """One connection to one server. After any exception it is closed, and a new one takes over."""
+
+    @abstractmethod
+    async def open(self, servers: Servers, host: str, port: int) -> None: ...
+
+    @abstractmethod
+    async def renew(self, records: dict[str, bytes]) -> None:
+        """Keep these records for another LEASE_S. Raises if the server has lost them."""
+
+    @abstractmethod
+    async def put(self, key: str, value: bytes) -> None: ...
+
+    @abstractmethod
+    async def delete(self, key: str) -> None: ...
+
+    @abstractmethod
+    async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
+        """Report all records: at once, and again when they may have changed."""
+
+    @abstractmethod
+    async def put_chunk(self, key: str, content: bytes) -> None:
+        """Kept with no lease, because every worker of a model shares it."""
+
+    @abstractmethod
+    async def get_chunk(self, key: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class RemoteStore(Store):
+    """Holds what should be in the store, and makes it so whenever a server can be reached.
+
+    All of its I/O runs on a loop of its own, so that an engine which blocks the caller's does not lose the lease.
+    """
+
+    def __init__(self, servers: Servers, new_session: Callable[[], Session]) -> None:
+        self._servers = servers
+        self._new_session = new_session
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # The rest belongs to that loop.
+        self._records: dict[str, bytes] = {}
+        self._blobs: dict[str, bytes] = {}
+        self._session: Session | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+        self._broken = asyncio.Event()
+        self._listing: dict[str, bytes] | None = None
+        self._wanted = asyncio.Event()
+        self._changed = asyncio.Event()
+
+    async def open(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=_run_loop, args=(self._loop,), name="discovery", daemon=True).start()
+        try:
+            await self._there(self._open())
+        except BaseException:
+            await self.close()
+            raise
+
+    async def put(self, key: str, value: bytes) -> None:
+        await self._there(self._write(self._records, key, value, lambda session: session.put(key, value)))
+
+    async def delete(self, key: str) -> None:
+        await self._there(self._write(self._records, key, None, lambda session: session.delete(key)))
+
+    async def put_blob(self, digest: str, content: bytes) -> None:
+        await self._there(self._write(self._blobs, digest, content, lambda session: _upload(session, digest, content)))
+
+    async def get_blob(self, digest: str) -> bytes | None:
+        return await self._there(self._download(digest))
+
+    async def watch(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
+        everything = previous = None
+        while True:
+            everything = await self._there(self._listing_after(everything))
+            if (listing := {key: value for key, value in everything.items() if key.startswith(prefix)}) != previous:
+                previous = listing
+                yield listing
+
+    async def close(self) -> None:
+        if loop := self._loop:
+            try:
+                await self._there(self._close())
+            finally:
+                self._loop = None
+                loop.call_soon_threadsafe(loop.stop)
+
+    async def _there(self, work: Coroutine[Any, Any, T]) -> T:
+        assert self._loop is not None, "the store is not open"
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _open(self) -> None:
+        try:
+            session = await self._connect()
+        except ConnectionError as error:
+            raise SetupError(f"{error}\nCheck that it runs, and its address, credentials and TLS files.") from error
+        self._keeper = asyncio.create_task(self._keep(session))
+
+    async def _connect(self) -> Session:
+        """A session that holds everything of ours, on the first server that allows one."""
+        problems = []
+        for host, port in self._servers.addresses:
+            session = self._new_session()
+            try:
+                async with asyncio.timeout(CALL_TIMEOUT_S):
+                    await session.open(self._servers, host, port)
+                async with self._writing, asyncio.timeout(_BLOB_TIMEOUT_S):
+                    for digest, content in self._blobs.items():
+                        await _upload(session, digest, content)
+                    for key, value in self._records.items():
+                        await session.put(key, value)
+                    self._session = session
+                    return session
+            except BaseException as error:
+                await _close_quietly(session)
+                if not isinstance(error, Exception):
+                    raise
+                problems.append(f"{join_address(host, port)}: {_describe(error)}")
+        raise ConnectionError(f"Cannot use {self._servers.service} at {'; '.join(problems)}")
+
+    async def _keep(self, session: Session) -> None:
+        service = self._servers.service
+        while True:
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._renew(session))
+                    tasks.create_task(self._follow(session))
+            except* Exception as errors:
+                log.warning("Lost %s (%s). Serving goes on without it.", service, _describe(errors.exceptions[0]))
+            self._session = None
+            await _close_quietly(session)
+            while self._session is None:
+                await asyncio.sleep(_RETRY_S)
+                self._broken.clear()
+                with suppress(ConnectionError):
+                    session = await self._connect()
+            log.info("Connected to %s again.", service)
+
+    async def _renew(self, session: Session) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._broken.wait(), _RENEW_S)
+                raise ConnectionError("a write failed")
+            async with self._writing, asyncio.timeout(CALL_TIMEOUT_S):
+                await session.renew(self._records)
+
+    async def _follow(self, session: Session) -> None:
+        # Workers never watch, and need not hear of each other.
+        await self._wanted.wait()
+        await session.follow(self._report)
+        raise ConnectionError("the watch ended")
+
+    def _report(self, listing: dict[str, bytes]) -> None:
+        if listing != self._listing:
+            self._listing = listing
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def _listing_after(self, previous: dict[str, bytes] | None) -> dict[str, bytes]:
+        self._wanted.set()
+        while self._listing is None or self._listing is previous:
+            await self._changed.wait()
+        return self._listing
+
+    async def _write(
+        self, state: dict[str, bytes], key: str, value: bytes | None, write: Callable[[Session], Awaitable[None]]
+    ) -> None:
+        """A write that fails is not lost: the next session starts by putting all of `state`."""
+        async with self._writing:
+            if value is None:
+                state.pop(key, None)
+            else:
+                state[key] = value
+            try:
+                if self._session:
+                    async with asyncio.timeout(_BLOB_TIMEOUT_S if state is self._blobs else CALL_TIMEOUT_S):
+                        await write(self._session)
+            except Exception as error:
+                log.warning("A write to %s failed, and will be repeated: %s", self._servers.service, _describe(error))
+                self._broken.set()
+
+    async def _download(self, digest: str) -> bytes | None:
+        if (session := self._session) is None:
+            return None
+        async with asyncio.timeout(_BLOB_TIMEOUT_S):
+            if (count := await session.get_chunk(f"{digest}/count")) is None:
+                return None
+            return b"".join([await session.get_chunk(f"{digest}/{index}") or b"" for index in range(int(count))])
+
+    async def _close(self) -> None:
+        session = self._session
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper], timeout=_GOODBYE_S)
+        if session:
+            # If the server cannot be told, the lease runs out instead.
+            with suppress(Exception):
+                async with asyncio.timeout(_GOODBYE_S):
+                    for key in self._records:
+                        await session.delete(key)
+            await _close_quietly(session)
+        if others := {task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()}:
+            await asyncio.wait(others, timeout=_GOODBYE_S)
+
+
+async def _upload(session: Session, digest: str, content: bytes) -> None:
+    if await session.get_chunk(f"{digest}/count") is None:
+        starts = range(0, len(content), _CHUNK_BYTES)
+        for index, start in enumerate(starts):
+            await session.put_chunk(f"{digest}/{index}", content[start : start + _CHUNK_BYTES])
+        # Last, so that a blob is either whole or absent.
+        await session.put_chunk(f"{digest}/count", b"%d" % len(starts))
+
+
+async def _close_quietly(session: Session) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(_GOODBYE_S):
+            await session.close()
+
+
+def _describe(error: BaseException) -> str:
+    # A gRPC error's own text is a page long.
+    details = getattr(error, "details", None)
+    return str(details() if callable(details) else error) or "it did not answer"
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.set_event_loop(loop)
+    try:
+        loop.run_forever()
+    finally:
+        loop.close()

@@ -1,0 +1,103 @@
+"""Stands between the network and an engine: counts its work, bounds its queue, and notices when it stops working."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+
+from commutator.protocol.engine import Engine, TextEngine
+from commutator.protocol.errors import Fault, RequestError, SetupError
+from commutator.protocol.messages import Stopping, TextRequest, TokenOutput, TokenRequest, pack_tokens
+from commutator.worker.kv_publisher import KvPublisher
+
+# Beyond what the engine works on at once. Several frontends, or one that ignores load, can send more than that.
+MAX_QUEUED_REQUESTS = 1024
+# For an engine that states no limit of its own.
+_ASSUMED_MAX_REQUESTS = 8192
+_FAILURES_BEFORE_PROBE = 5
+_CHECK_S = 0.25
+_PROBE_ID = "health-probe"
+
+
+class Activity:
+    def __init__(self, engine: Engine[Any, Any], model_name: str) -> None:
+        self.engine = engine
+        self.model_name = model_name
+        self.kv = KvPublisher(engine.limits.ranks)
+        self.serving = False
+        self.in_flight = 0
+        self.outputs = 0
+        self.tokens = 0
+        self.outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "cancelled", "refused", "failed"), 0))
+        self._failures_in_a_row = 0
+        limits = engine.limits
+        self._max_in_flight = (limits.max_requests or _ASSUMED_MAX_REQUESTS) * limits.ranks + MAX_QUEUED_REQUESTS
+
+    async def generate(self, request: TokenRequest | TextRequest) -> AsyncGenerator[Any, None]:
+        # A request that is half answered was admitted once already.
+        if self.in_flight >= self._max_in_flight and not (isinstance(request, TokenRequest) and request.generated):
+            self.outcomes["refused"] += 1
+            raise RequestError(Fault.OVERLOADED, "The worker's queue is full. Try again later.")
+        outcome = "cancelled"
+        self.in_flight += 1
+        try:
+            async with aclosing(self.engine.generate(request)) as outputs:
+                async for output in outputs:
+                    self.outputs += 1
+                    self._failures_in_a_row = 0
+                    if isinstance(output, TokenOutput):
+                        self.tokens += len(output.token_ids)
+                    yield output
+            outcome = "ok"
+        except Exception as error:
+            outcome = "failed" if _is_engines_fault(error) else "refused"
+            self._failures_in_a_row += outcome == "failed"
+            raise
+        finally:
+            self.in_flight -= 1
+            self.outcomes[outcome] += 1
+
+    async def watch(self, stuck_s: float) -> None:
+        """Raises once the engine is stuck or fails everything.
+
+        Silence or a run of failures may be the requests' own doing, so a one-token probe decides.
+        """
+        progress, progress_s = self._progress(), time.monotonic()
+        while True:
+            await asyncio.sleep(_CHECK_S)
+            if not self.in_flight or progress != self._progress():
+                progress, progress_s = self._progress(), time.monotonic()
+            if self._failures_in_a_row >= _FAILURES_BEFORE_PROBE or time.monotonic() - progress_s > stuck_s / 2:
+                problem = await self._probe(stuck_s)
+                if problem and progress == self._progress():
+                    raise SetupError(problem)
+                self._failures_in_a_row = 0
+                progress, progress_s = self._progress(), time.monotonic()
+
+    def _progress(self) -> int:
+        # An engine reports its cache after each step, so a long prefill counts though it has no output yet.
+        return self.outputs + self.kv.updates
+
+    async def _probe(self, stuck_s: float) -> str | None:
+        request: TokenRequest | TextRequest = TokenRequest(_PROBE_ID, pack_tokens([0]), Stopping(max_tokens=1))
+        if isinstance(self.engine, TextEngine):
+            body = {"model": self.model_name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+            request = TextRequest(_PROBE_ID, msgspec.json.encode(body))
+        deadline = asyncio.timeout(stuck_s / 2)
+        try:
+            async with deadline, aclosing(self.engine.generate(request)) as outputs:
+                await anext(outputs, None)
+        except Exception as error:
+            if deadline.expired():
+                return f"The engine is stuck: it has produced nothing for {stuck_s:g} s (--stuck-timeout)."
+            if _is_engines_fault(error):
+                return f"The engine fails every request. Its last error: {type(error).__name__}: {error}"
+        return None
+
+
+def _is_engines_fault(error: Exception) -> bool:
+    return not isinstance(error, RequestError) or error.fault in (Fault.INTERNAL, Fault.UNAVAILABLE)

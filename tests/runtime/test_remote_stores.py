@@ -1,0 +1,157 @@
+"""What etcd and NATS must do beyond the contract in test_stores.py."""
+
+import asyncio
+import time
+from contextlib import aclosing, asynccontextmanager
+
+import grpc
+import pytest
+from aetcd import rpc
+
+from commutator.protocol.errors import SetupError
+from commutator.runtime.discovery import make_store
+from commutator.runtime.stores.location import Tls, locate
+from tests.support.servers import SERVERS, Etcd, Nats, free_port, write_certificates
+
+both = pytest.mark.parametrize("kind", SERVERS)
+
+
+@pytest.fixture(autouse=True)
+def short_leases(monkeypatch):
+    for module in ("etcd", "jetstream"):
+        monkeypatch.setattr(f"commutator.runtime.stores.{module}.LEASE_S", 2)
+    monkeypatch.setattr("commutator.runtime.stores.remote._RENEW_S", 0.3)
+
+
+@asynccontextmanager
+async def opened(url):
+    store = make_store(url)
+    await store.open()
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+async def reaches(watch, expected):
+    async for listing in watch:
+        if listing == expected:
+            return True
+    return False
+
+
+async def assert_works(url):
+    async with opened(url) as store, aclosing(store.watch("")) as watch:
+        await store.put("key", b"value")
+        assert await reaches(watch, {"key": b"value"})
+
+
+@both
+async def test_a_lease_outlasts_a_blocked_loop_and_ends_with_its_keeper(tmp_path, kind):
+    with SERVERS[kind](tmp_path) as server:
+        async with opened(server.url) as writer:
+            await writer.put("key", b"value")
+            time.sleep(4)
+            async with opened(server.url) as reader, aclosing(reader.watch("")) as watch:
+                assert await anext(watch) == {"key": b"value"}
+                writer._loop.call_soon_threadsafe(writer._keeper.cancel)
+                assert await anext(watch) == {}
+
+
+@both
+@pytest.mark.parametrize("wipe", [True, False])
+async def test_changes_made_during_an_outage_arrive_after_it(tmp_path, kind, wipe):
+    with SERVERS[kind](tmp_path / "server") as server:
+        async with opened(server.url) as writer, opened(server.url) as reader, aclosing(reader.watch("")) as watch:
+            await writer.put_blob("ab", b"blob")
+            for key in ("kept", "changed", "deleted"):
+                await writer.put(key, b"old")
+            assert await reaches(watch, dict.fromkeys(("kept", "changed", "deleted"), b"old"))
+            server.stop(wipe=wipe)
+            await writer.put("changed", b"new")
+            await writer.put("added", b"new")
+            await writer.delete("deleted")
+            await asyncio.to_thread(server.start)
+            assert await reaches(watch, {"kept": b"old", "changed": b"new", "added": b"new"})
+            assert await reader.get_blob("ab") == b"blob"
+
+
+@both
+async def test_the_next_address_is_tried_at_the_start_and_after_a_loss(tmp_path, kind):
+    with SERVERS[kind](tmp_path / "a") as first, SERVERS[kind](tmp_path / "b") as second:
+        url = f"{kind}://127.0.0.1:{free_port()},127.0.0.1:{first.port},127.0.0.1:{second.port}"
+        async with opened(url) as writer, opened(second.url) as reader, aclosing(reader.watch("")) as watch:
+            await writer.put("key", b"value")
+            assert await anext(watch) == {}
+            first.stop()
+            assert await anext(watch) == {"key": b"value"}
+
+
+@both
+async def test_a_server_that_is_not_there_is_named_without_the_password(kind):
+    port = free_port()
+    with pytest.raises(SetupError, match=f"Cannot use {kind} at 127.0.0.1:{port}") as caught:
+        await assert_works(f"{kind}://me:hunter2@127.0.0.1:{port}")
+    assert "hunter2" not in str(caught.value)
+
+
+async def test_nats_without_jetstream_says_so(tmp_path):
+    server = Nats(tmp_path)
+    server.jetstream = False
+    with server, pytest.raises(SetupError, match="-js"):
+        await assert_works(server.url)
+
+
+def enable_etcd_auth(port, password):
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        auth = rpc.AuthStub(channel)
+        auth.UserAdd(rpc.AuthUserAddRequest(name="root", password=password))
+        auth.RoleAdd(rpc.AuthRoleAddRequest(name="root"))
+        auth.UserGrantRole(rpc.AuthUserGrantRoleRequest(user="root", role="root"))
+        auth.AuthEnable(rpc.AuthEnableRequest())
+
+
+@both
+async def test_credentials_from_the_address_or_the_environment(tmp_path, monkeypatch, kind):
+    with Etcd(tmp_path) if kind == "etcd" else Nats(tmp_path, "--user", "root", "--pass", "p@ss") as server:
+        if kind == "etcd":
+            enable_etcd_auth(server.port, "p@ss")
+        for refused in (server.url, server.url.replace("//", "//root:wrong@")):
+            with pytest.raises(SetupError, match="credentials"):
+                await assert_works(refused)
+        await assert_works(server.url.replace("//", "//root:p%40ss@"))
+        monkeypatch.setenv(f"{kind.upper()}_AUTH_USERNAME", "root")
+        monkeypatch.setenv(f"{kind.upper()}_AUTH_PASSWORD", "p@ss")
+        await assert_works(server.url)
+
+
+@both
+async def test_mutual_tls(tmp_path, monkeypatch, kind):
+    ca, cert, key = write_certificates(tmp_path)
+    if kind == "etcd":
+        server = Etcd(tmp_path, "--cert-file", cert, "--key-file", key, "--trusted-ca-file", ca, "--client-cert-auth")
+        variables = ("ETCD_AUTH_CA", "ETCD_AUTH_CLIENT_CERT", "ETCD_AUTH_CLIENT_KEY")
+    else:
+        server = Nats(tmp_path, "--tlsverify", "--tlscert", cert, "--tlskey", key, "--tlscacert", ca)
+        variables = ("NATS_TLS_CA_CERT_PATH", "NATS_TLS_CLIENT_CERT_PATH", "NATS_TLS_CLIENT_KEY_PATH")
+    with server:
+        with pytest.raises(SetupError):
+            await assert_works(server.url)
+        for name, path in zip(variables, (ca, cert, key), strict=True):
+            monkeypatch.setenv(name, str(path))
+        await assert_works(server.url)
+
+
+def test_the_flag_wins_over_the_environment_and_etcd_over_nats():
+    environment = {"ETCD_ENDPOINTS": "https://a:1, b,[::1]:3", "NATS_SERVER": "nats://n"}
+    servers = locate(None, environment)
+    assert (servers.addresses, servers.tls) == ((("a", 1), ("b", 2379), ("::1", 3)), Tls(None, None, None))
+    assert locate(None, {"NATS_SERVER": "nats://n"}).addresses == (("n", 4222),)
+    assert locate("memory", environment) == "memory"
+    assert locate(None, {"ETCD_ENDPOINTS": ""}) is None
+
+
+@pytest.mark.parametrize("text", ["etcd://", "etcd://a:port", "nats://a,etcd://b", "redis://a", "file:"])
+def test_a_bad_address_shows_the_form(text):
+    with pytest.raises(SetupError, match="://HOST:PORT"):
+        locate(text, {})

@@ -1,0 +1,146 @@
+"""A cluster of several hosts, each a network namespace on a bridge that reaches nothing else."""
+
+import asyncio
+import ctypes
+import os
+import secrets
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import write_tiny_folder
+from tests.support.servers import Etcd, require
+from tests.support.waiting import until, wait_for
+from tests.system.load import Load, metric, open_client, stream_text
+
+CLONE_NEWNET = 0x40000000
+FAMILIES = {"IPv4": ("192.0.2.{}", "/24", "0.0.0.0"), "IPv6": ("2001:db8::{}", "/64 nodad", "::")}
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+class Network:
+    """Host 1 has the bridge."""
+
+    def __init__(self, exits, family):
+        self._exits = exits
+        self._name = f"commutator-{secrets.token_hex(3)}-"
+        self._address, self._suffix, self.wildcard = FAMILIES[family]
+        self._make(1)
+        ip(f"-n {self._name}1 link add name eth0 type bridge mcast_snooping 0")
+        self._bring_up(1)
+
+    def address(self, host):
+        text = self._address.format(host)
+        return f"[{text}]" if ":" in text else text
+
+    def add(self, host):
+        self._make(host)
+        ip(f"-n {self._name}1 link add port{host} type veth peer name eth0 netns {self._name}{host}")
+        ip(f"-n {self._name}1 link set port{host} master eth0 up")
+        self._bring_up(host)
+        return self.prefix(host)
+
+    def prefix(self, host):
+        return ("ip", "netns", "exec", f"{self._name}{host}")
+
+    def plug(self, host, plugged):
+        """Off the bridge, its packets vanish and nobody is told."""
+        ip(f"-n {self._name}1 link set port{host} {'master eth0' if plugged else 'nomaster'}")
+
+    @contextmanager
+    def entered(self):
+        """Moves this thread to host 1."""
+        setns = ctypes.CDLL(None).setns
+        with Path("/proc/thread-self/ns/net").open() as home, Path(f"/run/netns/{self._name}1").open() as there:
+            assert setns(there.fileno(), CLONE_NEWNET) == 0
+            try:
+                yield
+            finally:
+                assert setns(home.fileno(), CLONE_NEWNET) == 0
+
+    def _make(self, host):
+        ip(f"netns add {self._name}{host}")
+        self._exits.callback(ip, f"netns delete {self._name}{host}")
+        ip(f"-n {self._name}{host} link set lo up")
+
+    def _bring_up(self, host):
+        ip(f"-n {self._name}{host} address add {self._address.format(host)}{self._suffix} dev eth0")
+        ip(f"-n {self._name}{host} link set eth0 up")
+
+
+@pytest.fixture(params=FAMILIES)
+def network(request):
+    require("ip", "iproute2")
+    if os.geteuid() != 0:
+        pytest.skip("network namespaces need root")
+    with ExitStack() as exits:
+        network = Network(exits, request.param)
+        with network.entered():
+            yield network
+
+
+async def test_two_frontends_and_four_workers_serve_two_models_through_a_cut_link(
+    network, start, environment, tmp_path
+):
+    models = tmp_path / "models"
+    for name in ("a", "b"):
+        write_tiny_folder(models / name, template=f"template {name}")
+    etcd = Etcd(tmp_path / "etcd")
+    etcd.host = network.address(1)
+    environment |= {"ETCD_ENDPOINTS": f"{etcd.host}:{etcd.port}", "COMMUTATOR_SECRET": secrets.token_hex(16)}
+    with etcd:
+        frontends, workers = [], {}
+        for host in (2, 3):
+            # An empty file system hides the models from the frontends.
+            hidden = (*network.add(host), "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', models)
+            address = network.address(host).strip("[]")
+            frontends.append(start("run", "in=http", "out=dyn", "--http-host", address, prefix=hidden))
+        for host, model in zip((4, 5, 6, 7), "aabb", strict=True):
+            flags = ("--worker-host", network.wildcard, "--status-port", 9000)
+            workers[host] = start(
+                "run", f"in=dyn://t.{model}.generate", "out=echo_core", models / model, *flags, prefix=network.add(host)
+            )
+            workers[host].status = f"http://{network.address(host)}:9000"
+        for frontend in frontends:
+            wait_for(lambda frontend=frontend: frontend.workers() == 4)
+            assert list(Path(f"/proc/{frontend.process.pid}/root{models}").iterdir()) == []
+            for model in "ab":
+                answer = frontend.client.chat.completions.create(
+                    model=model, messages=[{"role": "user", "content": ""}]
+                )
+                assert answer.choices[0].message.content == f"template {model}"
+
+        first, second = frontends
+        prompts = [f"{number} 한글 " * 40 for number in range(8)]
+        async with Load(first.url, model="a"), Load(second.url, model="b"), open_client(second.url) as client:
+            long_streams = asyncio.gather(*(stream_text(client, model="a", prompt=prompt) for prompt in prompts))
+            await until(lambda: metric(workers[4], "requests_in_flight") >= 6)
+            await asyncio.sleep(0.5)
+            network.plug(4, False)
+            await until(lambda: first.workers() == second.workers() == 3)
+            assert [text for text, _, _ in await long_streams] == prompts
+            # Until its lease has run out too.
+            await asyncio.sleep(10)
+            network.plug(4, True)
+            await until(lambda: first.workers() == second.workers() == 4, 60)
+            served = metric(workers[4], 'requests_total{outcome="ok"}')
+            await until(lambda: metric(workers[4], 'requests_total{outcome="ok"}') > served + 8)
+
+        environment["COMMUTATOR_SECRET"] = "not the cluster's secret"
+        stranger = start("run", "in=http", "out=dyn", "--http-port", 0)
+        wait_for(lambda: stranger.log.count("wants the cluster's secret") == 4)
+        assert stranger.models() == []
+
+
+def test_a_host_with_no_address_says_so(network, start, environment):
+    environment["COMMUTATOR_SECRET"] = secrets.token_hex(16)
+    prefix = network.add(2)
+    subprocess.run([*prefix, "ip", "address", "flush", "dev", "eth0", "scope", "global"], check=True)
+    worker = start("run", "in=dyn://a.b.c", "out=echo_full", "--worker-host", network.wildcard, prefix=prefix)
+    assert worker.process.wait(60) == 1
+    assert "Pass --advertise-host" in worker.log
