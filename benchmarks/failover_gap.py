@@ -77,8 +77,8 @@ def main(options):
         for name, rounds in results.items():
             gaps, lost = zip(*rounds, strict=True)
             print(
-                f"{fault:6} {name:10} longest gap: median {statistics.median(gaps):4.0f} ms, worst {max(gaps):4.0f} ms; "
-                f"{sum(lost)} of {options.streams * options.rounds} streams were wrong or hung for {GIVE_UP_S} s",
+                f"{fault:6} {name:10} longest gap: median {statistics.median(gaps):4.0f} ms, "
+                f"worst {max(gaps):4.0f} ms; {sum(lost)} of {options.streams * options.rounds} streams were lost",
                 flush=True,
             )
 
