@@ -90,4 +90,4 @@ async def test_a_drain_drops_readiness_at_once_and_ends_late_streams_with_an_err
             await stack.chat()
         with pytest.raises(openai.APIError, match="shutting down"):
             [chunk async for chunk in stream]
-        await until(lambda: engine.active == 0)
+        await until(lambda: engine.active == 0 and stack.serving.done())

@@ -79,7 +79,10 @@ class Server:
     async def start(self, listener: socket.socket) -> None:
         self.port: int = listener.getsockname()[1]
         drop_when_stalled(listener, _LOST_CALLER_S)
-        self._listener = await asyncio.get_running_loop().create_server(lambda: _Connection(self), sock=listener)
+        loop = asyncio.get_running_loop()
+        # In two steps, so that `close` has the listener even if this is cancelled.
+        self._listener = await loop.create_server(lambda: _Connection(self), sock=listener, start_serving=False)
+        await self._listener.start_serving()
 
     def add(self, instance: int, methods: Mapping[str, Method]) -> None:
         if instance in self.instances:

@@ -91,4 +91,10 @@ class EtcdSession(Session):
         await self._channel.close()
 
     async def _call(self, method: Any, request: Any) -> Any:
-        return await method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+        try:
+            return await method(request, metadata=self._metadata, timeout=CALL_TIMEOUT_S)
+        except asyncio.CancelledError:
+            # gRPC reports a channel that was closed under a call as a cancellation of the caller.
+            if (task := asyncio.current_task()) and not task.cancelling():
+                raise ConnectionError("the connection was closed") from None
+            raise
