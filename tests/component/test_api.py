@@ -142,6 +142,16 @@ async def test_a_static_endpoint_needs_no_discovery_and_has_one_instance():
             await caller.endpoint(NAME).client(address="no port")
 
 
+async def test_mistakes_are_refused_at_once(join):
+    async def returns(request):
+        return request
+
+    with pytest.raises(SetupError, match="yields"):
+        await (await join()).endpoint(NAME).serve(returns)
+    with pytest.raises(SetupError, match="65535"):
+        Runtime(port=99999)
+
+
 async def test_a_routable_address_needs_a_secret(join):
     with pytest.raises(SetupError, match="COMMUTATOR_SECRET"):
         await (await join(host="0.0.0.0")).endpoint(NAME).serve(answering(1))

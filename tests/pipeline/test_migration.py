@@ -3,7 +3,9 @@ import asyncio
 import openai
 import pytest
 
+from commutator.engines.function import TextFunctionEngine
 from commutator.protocol.engine import TextEngine
+from commutator.protocol.errors import LOST, Fault, RequestError
 from commutator.protocol.messages import TokenOutput, unpack_tokens
 from commutator.worker.worker import Timeouts
 from tests.support.engines import ScriptedEngine, spec_for
@@ -73,6 +75,35 @@ async def test_drains_do_not_count_against_the_limit(stack, tiny):
         await asyncio.wait([leaving])
         await until(lambda: engine.requests)  # noqa: B023
     assert "".join([chunk.choices[0].delta.content async for chunk in stream]) == "a" * 7
+
+
+async def test_a_stream_that_gets_on_between_losses_may_have_the_last_worker(stack, tiny):
+    class Mortal(Fragile):
+        generate = ScriptedEngine.generate
+
+    engines = [Mortal() for _ in range(3)]
+    for engine in engines:
+        engine.script = [b"a" * 40, ...]
+        await stack.add_worker(spec_for("test", tiny), engine)
+    text = ""
+    async for chunk in await stack.chat(stream=True, max_tokens=120):
+        if piece := chunk.choices[0].delta.content:
+            text += piece
+            for engine in engines:
+                if engine.active and len(text) < 120:
+                    engine.poisoned.set()
+    assert text == "a" * 120
+
+
+async def test_a_handlers_own_unavailable_is_no_lost_worker(stack):
+    async def handler(request):
+        raise RequestError(Fault.UNAVAILABLE, "my backend is away", code=LOST)
+        yield
+
+    await stack.add_worker(spec_for("test"), TextFunctionEngine(handler))
+    for _ in range(6):
+        with pytest.raises(openai.InternalServerError, match="my backend is away"):
+            await stack.chat()
 
 
 async def test_with_migration_off_the_stream_fails_visibly(tiny):

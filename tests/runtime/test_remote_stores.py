@@ -68,12 +68,21 @@ async def test_changes_made_during_an_outage_arrive_after_it(tmp_path, kind, wip
                 await writer.put(key, b"old")
             assert await reaches(watch, dict.fromkeys(("kept", "changed", "deleted"), b"old"))
             server.stop(wipe=wipe)
-            await writer.put("changed", b"new")
-            await writer.put("added", b"new")
             await writer.delete("deleted")
-            await asyncio.to_thread(server.start)
+            await asyncio.gather(
+                writer.put("changed", b"new"), writer.put("added", b"new"), asyncio.to_thread(server.start)
+            )
             assert await reaches(watch, {"kept": b"old", "changed": b"new", "added": b"new"})
             assert await reader.get_blob("ab") == b"blob"
+
+
+@both
+async def test_a_put_that_cannot_be_stored_fails_with_the_cause(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("commutator.runtime.stores.remote._PUT_S", 2)
+    with SERVERS[kind](tmp_path) as server:
+        async with opened(server.url) as store:
+            with pytest.raises(SetupError, match="Cannot write to discovery"):
+                await store.put("key", b"x" * (3 << 20))
 
 
 @both

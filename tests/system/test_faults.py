@@ -26,12 +26,16 @@ FRONTEND = ("run", "in=http", "out=dyn", "--http-port", 0)
 BYTE_ENGINE = """
 import asyncio, os, time
 TEXT = ("한🙂<ST글<STO" * 10 + "<STOP>" + "x" * 99).encode()
+STUCK = []
 
 async def generate(request):
     prompt, _, done = bytes(request["token_ids"]).partition(b"|")
     limits = request["stop_conditions"]
     if prompt == b"poison":
         os._exit(1)
+    if prompt == b"thread" or STUCK:
+        STUCK.append(True)
+        await asyncio.to_thread(time.sleep, 600)
     if prompt == b"block":
         yield {"token_ids": [97]}
         await asyncio.sleep(0.1)
@@ -96,6 +100,30 @@ async def test_a_hundred_streams_outlive_one_of_two_workers(start, byte_engine, 
             await until(lambda: frontend.workers() == 2 and metric(victim, "requests_in_flight") == 0)
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+async def test_streams_outlive_all_but_one_of_six_workers_failing_together(start, byte_engine, number):
+    frontend, (_, *victims) = cluster(start, 6, byte_engine)
+    async with open_client(frontend.url) as client:
+        streams = asyncio.gather(*(stream_text(client, prompt=f"n{index}|", stop="<STOP>") for index in range(60)))
+        await until(lambda: metric(victims[-1], "output_tokens_total") > 50)
+        # Frozen first, so that none takes in a stream and then dies with it: that would be a loss of its own.
+        for victim in victims:
+            victim.process.send_signal(signal.SIGSTOP)
+        for victim in victims:
+            victim.process.send_signal(number)
+            await asyncio.sleep(0.05)
+        assert await streams == [(WHOLE, "stop", 176)] * 60
+
+
+async def test_an_engine_stuck_in_a_thread_is_replaced(start, byte_engine):
+    server = start("serve", *byte_engine, "--http-port", 0, "--stuck-timeout", 1)
+    async with open_client(server.url) as client:
+        stream = asyncio.create_task(stream_text(client, prompt="thread"))
+        await until(lambda: server.log.count("is up") >= 2)
+        stream.cancel()
+    assert "The engine is stuck" in server.log
+
+
 async def test_a_seeded_sample_of_the_built_in_engine_survives_its_only_workers_restart(start, tmp_path):
     folder = write_random_model(tmp_path / "m", max_position_embeddings=4096)
     server = start("serve", folder, "--http-port", 0, "--status-port", port := free_port())
@@ -119,6 +147,18 @@ async def test_an_engine_that_blocks_its_loop_for_12_s_stays_listed(start, byte_
             await asyncio.sleep(0.2)
         assert await stream == ("ab", "stop", 2)
     assert "Lost" not in frontend.log
+
+
+async def test_readiness_drops_at_sigterm_even_while_the_loop_is_blocked(start, byte_engine):
+    frontend, (worker,) = cluster(start, 1, byte_engine)
+    async with open_client(frontend.url) as client:
+        stream = asyncio.create_task(stream_text(client, prompt="block"))
+        await until(lambda: metric(worker, "output_tokens_total"))
+        await asyncio.sleep(0.5)
+        worker.process.terminate()
+        await until(lambda: status_of(f"{worker.status}/health") == 503)
+        assert metric(worker, "output_tokens_total") == 1
+        stream.cancel()
 
 
 async def test_a_loop_that_stays_blocked_ends_its_worker_and_shows_where(start, byte_engine):

@@ -3,10 +3,11 @@
 import argparse
 import os
 import sys
+import traceback
 from importlib.metadata import version
 
 from commutator.cli.interpret import interpret
-from commutator.launch.process import set_up_process
+from commutator.launch.process import leave, set_up_process
 from commutator.launch.run import Launch
 from commutator.protocol.errors import SetupError
 
@@ -33,12 +34,16 @@ def main() -> None:
     command = _choose_command(arguments)
     set_up_process()
     try:
-        sys.exit(Launch(interpret(command, arguments[1:])).run())
+        leave(Launch(interpret(command, arguments[1:])).run())
     except SetupError as error:
-        sys.exit(f"commutator: error: {error}")
+        print(f"commutator: error: {error}", file=sys.stderr)
+        leave(1)
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
         # The reader of our output has all it wants, as `head` does. Python would flush into the pipe once more.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+    except Exception:
+        traceback.print_exc()
+        leave(1)

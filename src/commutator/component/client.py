@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from commutator.protocol.errors import Fault, RequestError, SetupError
+from commutator.protocol.errors import NOT_STARTED, Fault, RequestError, SetupError
 from commutator.protocol.messages import GENERATE
 from commutator.runtime.address import Endpoint
 from commutator.runtime.client import Connection
@@ -18,7 +18,6 @@ from commutator.runtime.discovery import RECORD_VERSION, Instance, static_id
 from commutator.runtime.links import Link, follow
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stream import RemoteStream
-from commutator.runtime.wire import NOT_STARTED
 
 _ANYTHING = msgspec.msgpack.Decoder()
 

@@ -5,6 +5,7 @@ import signal
 from typing import Self
 
 from commutator.component.endpoint import Endpoint, Membership
+from commutator.protocol.errors import SetupError
 from commutator.runtime import address, runtime
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret, plan_listening
@@ -30,6 +31,8 @@ class Runtime:
         drain_timeout_s: float = Timeouts.drain_s,
         stuck_timeout_s: float = Timeouts.stuck_s,
     ) -> None:
+        if not 0 <= port <= 65535 or drain_timeout_s < 0 or stuck_timeout_s <= 0:
+            raise SetupError("`port` must be from 0 to 65535, `drain_timeout_s` 0 or more, `stuck_timeout_s` above 0.")
         key = cluster_secret(secret)
         store = locate(discovery)
         servers = store if isinstance(store, Servers) else None

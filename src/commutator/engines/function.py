@@ -1,5 +1,6 @@
 """Engines that are one `async def generate(request)` of a user's, which takes and yields plain dicts."""
 
+import inspect
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Annotated, Any, Literal, TypeAlias
@@ -7,13 +8,17 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from commutator.protocol.engine import TextEngine, TokenEngine
-from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.errors import DEPARTURES, Fault, RequestError, SetupError, invalid
 from commutator.protocol.messages import Logprobs, TextRequest, TokenOutput, TokenRequest, unpack_tokens
 
 Handler: TypeAlias = Callable[[Any], AsyncGenerator[Any, None]]
 
 
-def callers_fault_on_value_error(handler: Handler) -> Handler:
+def users_handler(handler: Handler) -> Handler:
+    """Gives the errors of a user's function their meaning."""
+    if not callable(handler) or inspect.iscoroutinefunction(handler) or inspect.isgeneratorfunction(handler):
+        raise SetupError("A handler must be an `async def` that yields its outputs.")
+
     async def generate(request: Any) -> AsyncGenerator[Any, None]:
         try:
             async with aclosing(handler(request)) as outputs:
@@ -21,6 +26,11 @@ def callers_fault_on_value_error(handler: Handler) -> Handler:
                     yield output
         except ValueError as error:
             raise invalid(str(error)) from error
+        except RequestError as error:
+            if error.code in DEPARTURES:
+                # It was some instance that the function called which went away, and not this one.
+                error.code = None
+            raise
 
     return generate
 
@@ -39,7 +49,7 @@ class _TokenYield(msgspec.Struct):
 
 class TokenFunctionEngine(TokenEngine):
     def __init__(self, handler: Handler, model_name: str) -> None:
-        self._handler = callers_fault_on_value_error(handler)
+        self._handler = users_handler(handler)
         self._model_name = model_name
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
@@ -93,7 +103,7 @@ def _as_output(yielded: Any) -> TokenOutput:
 
 class TextFunctionEngine(TextEngine):
     def __init__(self, handler: Handler) -> None:
-        self._handler = callers_fault_on_value_error(handler)
+        self._handler = users_handler(handler)
 
     def generate(self, request: TextRequest) -> AsyncGenerator[dict[str, Any], None]:
         return self._handler(msgspec.json.decode(request.body))

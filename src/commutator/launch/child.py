@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from commutator.launch.process import Signals, set_up_process
+from commutator.launch.process import Signals, leave, set_up_process
 from commutator.launch.worker_process import WorkerConfig, WorkerProcess
 from commutator.protocol.errors import SetupError
 from commutator.runtime.discovery import make_store
@@ -49,14 +49,14 @@ def main() -> None:
     set_up_process()
     try:
         config = msgspec.convert(json.loads(sys.argv[3]), WorkerConfig)
-        Signals().run(_serve(config, WorkerProcess(config), lambda: os.write(report, READY)))
+        signals = Signals()
+        signals.run(_serve(config, WorkerProcess(config, signals), lambda: os.write(report, READY)))
     except Exception as error:
         # Only the supervisor prints it, so that a failure which all workers share is shown once.
         cause = str(error) if isinstance(error, SetupError) else traceback.format_exc()
         os.write(report, cause.encode(errors="replace"))
-        sys.stdout.flush()
-        # Without waiting for threads that a broken engine may have left.
-        os._exit(1)
+        leave(1)
+    leave(0)
 
 
 if __name__ == "__main__":

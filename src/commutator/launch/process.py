@@ -7,10 +7,12 @@ import os
 import resource
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
@@ -21,6 +23,7 @@ Part: TypeAlias = Coroutine[Any, Any, int | None]
 
 _MAX_OPEN_FILES = 1 << 16
 _MENTION_WAIT_S = 1.0
+_EXIT_S = 2.0
 
 
 class _Formatter(logging.Formatter):
@@ -73,25 +76,37 @@ class Signals:
             self._redirect = None
 
     async def _run(self, main: Part) -> int | None:
+        loop = asyncio.get_running_loop()
         task = asyncio.create_task(main)
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._handle, number, task)
+            # Not the loop's own handlers, which wait while an engine blocks it.
+            signal.signal(number, lambda number, _: self._handle(number, loop, task))
         await asyncio.wait([task])
+        # The loop's shutdown would wait for every thread of the executor, a stuck engine's included.
+        loop.set_default_executor(ThreadPoolExecutor())
         return None if task.cancelled() else task.result()
 
-    def _handle(self, number: int, task: asyncio.Task[Any]) -> None:
+    def _handle(self, number: int, loop: asyncio.AbstractEventLoop, task: asyncio.Task[Any]) -> None:
         if number == signal.SIGINT and self._redirect:
-            self._redirect()
-        elif self.received is None:
+            loop.call_soon_threadsafe(self._redirect)
+        elif self.received is None and not task.done():
             self.received = number
             self._received_s = time.monotonic()
-            task.cancel()
+            loop.call_soon_threadsafe(task.cancel)
             if number == signal.SIGINT:
                 message = "Letting the requests in flight finish. Ctrl-C again stops at once."
-                asyncio.get_running_loop().call_later(_MENTION_WAIT_S, log.info, message)
+                loop.call_soon_threadsafe(lambda: loop.call_later(_MENTION_WAIT_S, log.info, message))
         elif number == signal.SIGINT:
             # Nothing needs tidying: leases and workers both end with this process.
             os._exit(128 + number)
+
+
+def leave(status: int) -> NoReturn:
+    """Exit, and do not wait long for threads that an engine has left behind."""
+    deadline = threading.Timer(_EXIT_S, os._exit, [status])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(status)
 
 
 async def run_together(*parts: Part) -> int | None:

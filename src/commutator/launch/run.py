@@ -37,7 +37,8 @@ class Launch:
         self._secret = cluster_secret()
         self._http = HttpServer(config.input) if isinstance(config.input, HttpInput) else None
         self._session = self._open_session()
-        self._workers = LocalWorkers(config, config.output) if isinstance(config.output, LocalEngine) else None
+        engine = config.output
+        self._workers = LocalWorkers(config, engine, self._signals) if isinstance(engine, LocalEngine) else None
 
     def run(self) -> int:
         """Returns the exit status. A signal is how a server normally ends, but it leaves a session unfinished."""
@@ -62,8 +63,7 @@ class Launch:
         timeouts = self._config.timeouts
         listening = workers.listening if workers else Listening()
         async with Runtime(self._store, lambda: listening, self._secret, timeouts.stuck_s) as runtime:
-            drain_left_s = partial(self._signals.left_of, timeouts.drain_s)
-            parts: list[Part] = [workers.run(runtime, drain_left_s)] if workers else []
+            parts: list[Part] = [workers.run(runtime)] if workers else []
             if isinstance(self._config.input, Endpoint):
                 return await run_together(*parts, self._announce_workers())
             catalog = Catalog(runtime, self._scope(), self._config.router_mode, self._config.migration_limit)

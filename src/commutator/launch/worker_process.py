@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from commutator.engines.registry import load_engine
 from commutator.engines.spec import EngineSpec
+from commutator.launch.process import Signals
 from commutator.runtime.address import Endpoint
 from commutator.runtime.network import Listening
 from commutator.runtime.runtime import Runtime
@@ -29,14 +30,14 @@ class WorkerConfig:
 class WorkerProcess:
     """Making one loads the engine, which blocks."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, signals: Signals) -> None:
         self._config = config
         status = None
         if config.status_port is not None:
             # Imported here, so that other processes do not pay for it.
             from commutator.worker.status import StatusServer
 
-            status = StatusServer(config.listening.host, config.status_port)
+            status = StatusServer(config.listening.host, config.status_port, lambda: signals.received is not None)
         self._activity = Activity(load_engine(config.spec), config.spec.model_name)
         if status:
             status.activity = self._activity

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from commutator.engines.registry import prepare_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.config import LaunchConfig, LocalEngine
 from commutator.launch.placement import Placement, place, usable_cores, visible_gpus
+from commutator.launch.process import Signals
 from commutator.launch.supervisor import Supervisor
 from commutator.launch.worker_process import WorkerConfig, WorkerProcess
 from commutator.model.source import ModelSource
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 class LocalWorkers:
     """Making one does the blocking work: downloads, checks, and loading an engine that runs in this process."""
 
-    def __init__(self, config: LaunchConfig, engine: LocalEngine) -> None:
+    def __init__(self, config: LaunchConfig, engine: LocalEngine, signals: Signals) -> None:
+        self._drain_left_s = partial(signals.left_of, config.timeouts.drain_s)
         self.count = engine.workers or 1
         self.ready = asyncio.Event()
         self.endpoint = (
@@ -53,14 +55,14 @@ class LocalWorkers:
         self.model_name = spec.model_name
         log.info("Loading %s with out=%s.", spec.model_name, spec.kind)
         first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
-        self._own = WorkerProcess(first) if in_process else None
+        self._own = WorkerProcess(first, signals) if in_process else None
         self._children = [(_placed(first, index, where), where.environment) for index, where in enumerate(placements)]
 
-    async def run(self, runtime: Runtime, drain_left_s: Callable[[], float]) -> None:
+    async def run(self, runtime: Runtime) -> None:
         if self._own:
             await self._own.serve(runtime, self.ready.set)
         else:
-            await Supervisor(self._children, self.ready.set, drain_left_s).run()
+            await Supervisor(self._children, self.ready.set, self._drain_left_s).run()
 
 
 def _placed(first: WorkerConfig, index: int, where: Placement) -> WorkerConfig:

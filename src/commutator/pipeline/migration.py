@@ -9,11 +9,10 @@ from typing import TypeVar
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from commutator.pipeline.pool import NO_WORKER, WorkerPool
-from commutator.protocol.errors import Fault, RequestError
-from commutator.protocol.messages import TextRequest, TokenRequest
+from commutator.pipeline.pool import WorkerPool
+from commutator.protocol.errors import DEPARTURES, LOST, NOT_STARTED, Fault, RequestError
+from commutator.protocol.messages import TOKEN_BYTES, TextRequest, TokenRequest
 from commutator.runtime.stream import RemoteStream
-from commutator.runtime.wire import LEFT, NOT_STARTED
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +21,8 @@ T = TypeVar("T")
 DEFAULT_MIGRATION_LIMIT = 3
 # One loss is bad luck, and tells a harmful request from a harmless one no better than a coin.
 _SUSPECT_AFTER_LOSSES = 2
+# A harmful request fails again where it failed before. One that got this far on its next worker was a bystander.
+_CLEARING_TOKENS = 32
 _REMEMBER_S = 300.0
 _MAX_REMEMBERED = 4096
 # Bounds the moves that do not count against the limit.
@@ -31,7 +32,7 @@ _MAX_ATTEMPTS = 100
 class Migrator:
     """A request may itself be what kills its workers.
 
-    So one that has lost two never gets the last worker. Its losses are remembered by its content, because a client
+    So one that has lost two in a row never gets the last worker. Its losses are remembered by its content, because a client
     that retries would otherwise start the count again.
     """
 
@@ -49,33 +50,38 @@ class Migrator:
         prepare_to_resume: Callable[[], bool],
     ) -> None:
         """`read` is called once for each worker tried. `prepare_to_resume` says whether the answer can go on."""
-        losses = earlier_losses = self._earlier_losses(request)
+        suspicion = earlier = self._earlier_losses(request)
+        losses = 0
         try:
             for attempt in range(_MAX_ATTEMPTS):
+                generated = _generated(request)
+                needed = 2 if suspicion >= _SUSPECT_AFTER_LOSSES else 1
                 try:
-                    min_workers = 2 if losses >= _SUSPECT_AFTER_LOSSES else 1
-                    async with self._pool.call(
-                        request, decoder, resumed=attempt > 0, min_workers=min_workers
-                    ) as stream:
+                    async with self._pool.call(request, decoder, resumed=attempt > 0, min_workers=needed) as stream:
                         await read(stream)
-                    if earlier_losses:
+                    if earlier:
                         self._suspects.pop(_fingerprint(request), None)
                     return
                 except RequestError as error:
-                    if error.fault is not Fault.UNAVAILABLE or error.code == NO_WORKER:
+                    if error.code not in DEPARTURES:
                         raise
                     if error.code != NOT_STARTED:
-                        losses += error.code != LEFT
-                        if self._limit == 0 or losses - earlier_losses > self._limit:
+                        can_resume = prepare_to_resume()
+                        if _generated(request) - generated >= _CLEARING_TOKENS:
+                            suspicion = 0
+                        if error.code == LOST:
+                            losses += 1
+                            suspicion += 1
+                        if self._limit == 0 or losses > self._limit:
                             raise _give_up(error, f"The request may be moved {self._limit} times") from None
-                        if not prepare_to_resume():
+                        if not can_resume:
                             raise _give_up(error, "This model's engine cannot resume an answer") from None
                 # Lets the pool see that the worker is gone.
                 await asyncio.sleep(0)
             raise RequestError(Fault.UNAVAILABLE, "No worker stayed long enough to answer. Try again.")
         except BaseException:
-            if losses > earlier_losses:
-                self._remember(request, losses)
+            if losses:
+                self._remember(request, suspicion)
             raise
 
     def _earlier_losses(self, request: TokenRequest | TextRequest) -> int:
@@ -100,6 +106,10 @@ class Migrator:
             del self._suspects[next(iter(self._suspects))]
 
 
+def _generated(request: TokenRequest | TextRequest) -> int:
+    return len(request.generated) // TOKEN_BYTES if isinstance(request, TokenRequest) else 0
+
+
 def _fingerprint(request: TokenRequest | TextRequest) -> int:
     if isinstance(request, TextRequest):
         return xxh3_64_intdigest(request.body)
@@ -107,4 +117,4 @@ def _fingerprint(request: TokenRequest | TextRequest) -> int:
 
 
 def _give_up(error: RequestError, reason: str) -> RequestError:
-    return RequestError(Fault.UNAVAILABLE, f"{error.message} {reason}. Try again.", code="worker_lost")
+    return RequestError(Fault.UNAVAILABLE, f"{error.message} {reason}. Try again.", code=LOST)

@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-NO_WORKER = "no_worker"
 MAX_HELD_REQUESTS = 1024
 MAX_HOLD_S = 120.0
 # How long a request that was accepted waits for a worker to come back, as a restarted one does.
@@ -67,7 +66,10 @@ class WorkerPool:
             target = await self._route(ticket, resumed, min_workers)
             if isinstance(request, TokenRequest):
                 request.rank = target.rank
-            with closing(self._connections[target.instance].call(GENERATE, request, decoder)) as outputs:
+            # Workers often fail together, and moving to one that is already dead says nothing about the request.
+            with closing(
+                self._connections[target.instance].call(GENERATE, request, decoder, receipt=resumed)
+            ) as outputs:
                 outputs.on_first_output = partial(self.router.prefilled, ticket)
                 yield outputs
         finally:
@@ -108,7 +110,7 @@ class WorkerPool:
                 if self.size
                 else f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again."
             )
-            raise RequestError(Fault.UNAVAILABLE, message, code=NO_WORKER) from None
+            raise RequestError(Fault.UNAVAILABLE, message, code="no_worker") from None
 
     async def _hold(self, ticket: Ticket) -> None:
         released = self._held[ticket] = asyncio.Event()

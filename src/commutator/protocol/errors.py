@@ -25,6 +25,13 @@ class Fault(StrEnum):
         return self in (Fault.OVERLOADED, Fault.UNAVAILABLE)
 
 
+# How a worker came to be unavailable: it never ran the call, gave it up in order to leave, or died with it.
+NOT_STARTED = "not_started"
+LEFT = "worker_left"
+LOST = "worker_lost"
+DEPARTURES = (NOT_STARTED, LEFT, LOST)
+
+
 class RequestError(Exception):
     """Ends one request. `param` names the option at fault; `code` is for programs to match on."""
 

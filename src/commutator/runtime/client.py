@@ -7,15 +7,13 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, Fault, RequestError
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
 from commutator.runtime.pulse import BEAT_S, MISSED_BEATS, STUCK_S
 from commutator.runtime.stores.location import join_address
 from commutator.runtime.stream import RemoteStream
 from commutator.runtime.wire import (
-    LEFT,
     MAX_PAYLOAD_BYTES,
-    NOT_STARTED,
     Call,
     CallerFrame,
     FramedProtocol,
@@ -91,6 +89,7 @@ class Connection(_Caller):
         self._pulse = _PulseListener(instance, secret, pulse=True)
         self._pulse_check: asyncio.TimerHandle | None = None
         self._streams: dict[int, RemoteStream[Any]] = {}
+        self._unreceived: set[int] = set()
         self._stream_ids = itertools.count()
         self._close_when_idle = False
         self.leaving = False
@@ -115,8 +114,13 @@ class Connection(_Caller):
     def takes_calls(self) -> bool:
         return not self.gone.is_set() and not self.transport.is_closing()
 
-    def call(self, method: str, request: Any, decoder: msgspec.msgpack.Decoder[T]) -> RemoteStream[T]:
-        """Send the request now. The caller must close the stream."""
+    def call(
+        self, method: str, request: Any, decoder: msgspec.msgpack.Decoder[T], *, receipt: bool = False
+    ) -> RemoteStream[T]:
+        """Send the request now. The caller must close the stream.
+
+        With `receipt`, an instance that was already dead or frozen ends it as NOT_STARTED, and not as LOST.
+        """
         if not self.takes_calls:
             raise RequestError(Fault.UNAVAILABLE, "The worker has left.", code=NOT_STARTED)
         payload = encode(request)
@@ -124,7 +128,9 @@ class Connection(_Caller):
             raise RequestError(Fault.TOO_LARGE, f"The request is larger than {MAX_PAYLOAD_BYTES >> 20} MiB.")
         stream_id = next(self._stream_ids)
         stream = self._streams[stream_id] = RemoteStream(self.send, self._cancel, stream_id, decoder.decode)
-        self.send(CallerFrame(calls=[Call(stream_id, method, payload)]))
+        if receipt:
+            self._unreceived.add(stream_id)
+        self.send(CallerFrame(calls=[Call(stream_id, method, payload, receipt)]))
         return stream
 
     def close_when_idle(self) -> None:
@@ -136,6 +142,7 @@ class Connection(_Caller):
         if frame.leaving:
             self.leaving = True
             self.gone.set()
+        self._unreceived.difference_update(frame.receipts)
         streams = self._streams
         for stream_id, item in zip(frame.streams, frame.items, strict=True):
             if stream := streams.get(stream_id):
@@ -151,8 +158,10 @@ class Connection(_Caller):
             self._pulse_check.cancel()
         self.gone.set()
         for stream_id in list(self._streams):
-            message = f"The worker was lost: {self.close_reason}."
-            self._end(stream_id, RequestError(Fault.UNAVAILABLE, message, code=LEFT if self.leaving else None))
+            code = NOT_STARTED if stream_id in self._unreceived else LEFT if self.leaving else LOST
+            self._end(
+                stream_id, RequestError(Fault.UNAVAILABLE, f"The worker was lost: {self.close_reason}.", code=code)
+            )
 
     def _check_pulse(self) -> None:
         self._pulse.missed_beats += 1
@@ -168,6 +177,7 @@ class Connection(_Caller):
             self._end(stream_id, None)
 
     def _end(self, stream_id: int, error: RequestError | None) -> None:
+        self._unreceived.discard(stream_id)
         self._streams.pop(stream_id).end(error)
         if self._close_when_idle:
             self.close_when_idle()

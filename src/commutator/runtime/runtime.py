@@ -62,7 +62,11 @@ class Runtime:
         )
         self._server.add(instance.id, methods)
         if not static:
-            await self.store.put(instance.key, msgspec.json.encode(instance))
+            try:
+                await self.store.put(instance.key, msgspec.json.encode(instance))
+            except asyncio.CancelledError:
+                await self.drain(instance, 0)
+                raise
         return instance
 
     async def connect(self, instance: Instance) -> Connection:

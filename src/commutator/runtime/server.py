@@ -11,14 +11,12 @@ from typing import Any
 
 import msgspec
 
-from commutator.protocol.errors import Fault, RequestError, SetupError, invalid
+from commutator.protocol.errors import LEFT, NOT_STARTED, Fault, RequestError, SetupError, invalid
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
 from commutator.runtime.pulse import Pulse
 from commutator.runtime.wire import (
     ITEM_OVERHEAD_BYTES,
-    LEFT,
     MAX_PAYLOAD_BYTES,
-    NOT_STARTED,
     WINDOW_BYTES,
     Call,
     CallerFrame,
@@ -194,6 +192,8 @@ class _Connection(FramedProtocol[CallerFrame]):
         elif (method := self._served.methods.get(call.method)) is None:
             self._end(call.stream, RequestError(Fault.NOT_FOUND, f"This instance does not serve {call.method!r}."))
         else:
+            if call.receipt:
+                self.send(ServerFrame(receipts=[call.stream]))
             stream = self._streams[call.stream] = _Stream()
             stream.task = self._loop.create_task(self._serve(call, method, stream))
             for owner in (self._server.tasks,) if method.subscription else (self._server.tasks, self._served.calls):

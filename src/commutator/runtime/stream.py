@@ -79,6 +79,8 @@ class RemoteStream(Generic[T]):
         return False
 
     def close(self) -> None:
+        self._backlog.clear()
+        self._taken.clear()
         self._cancel(self._id)
 
     def receive(self, item: bytes) -> None:
@@ -111,7 +113,6 @@ class RemoteStream(Generic[T]):
         self._wake()
 
     def _fail(self, error: Exception) -> None:
-        self._backlog.clear()
         self.close()
         self.end(error)
 

@@ -29,10 +29,6 @@ _MAX_HELLO_BYTES = 4 << 10
 _MAX_FRAME_BYTES = MAX_PAYLOAD_BYTES + (4 << 20)
 _LENGTH = struct.Struct(">I")
 
-# Codes of an unavailable instance that mean no harm was done: it never saw the call, or gave it up in order to leave.
-NOT_STARTED = "not_started"
-LEFT = "worker_left"
-
 encode = msgspec.msgpack.Encoder().encode
 
 
@@ -51,10 +47,12 @@ class Proof(Struct, omit_defaults=True):
     refusal: str | None = None
 
 
-class Call(Struct):
+class Call(Struct, omit_defaults=True):
     stream: int
     method: str
     request: bytes
+    # Asks to hear that the call has arrived, before it runs.
+    receipt: bool = False
 
 
 class Credit(Struct):
@@ -98,6 +96,7 @@ class ServerFrame(Struct, omit_defaults=True):
     ends: list[End] = []
     # Send no more calls. Those in flight go on.
     leaving: bool = False
+    receipts: list[int] = []
 
 
 FrameT = TypeVar("FrameT")

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from commutator.protocol.engine import Engine, TextEngine
-from commutator.protocol.errors import Fault, RequestError, SetupError
+from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
 from commutator.protocol.messages import Stopping, TextRequest, TokenOutput, TokenRequest, pack_tokens
 from commutator.worker.kv_publisher import KvPublisher
 
@@ -24,10 +24,10 @@ _PROBE_ID = "health-probe"
 
 
 class Activity:
-    def __init__(self, engine: Engine[Any, Any], model_name: str) -> None:
+    def __init__(self, engine: Engine[Any, Any], model_name: str, kv: KvPublisher | None = None) -> None:
         self.engine = engine
         self.model_name = model_name
-        self.kv = KvPublisher(engine.limits.ranks)
+        self.kv = kv or KvPublisher(engine.limits.ranks)
         self.serving = False
         self.in_flight = 0
         self.outputs = 0
@@ -100,4 +100,4 @@ class Activity:
 
 
 def _is_engines_fault(error: Exception) -> bool:
-    return not isinstance(error, RequestError) or error.fault in (Fault.INTERNAL, Fault.UNAVAILABLE)
+    return not isinstance(error, RequestError) or error.fault is Fault.INTERNAL or error.code == LOST

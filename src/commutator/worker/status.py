@@ -3,7 +3,7 @@
 import json
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -20,12 +20,17 @@ _PREFIX = "commutator_worker_"
 class StatusServer(Collector):
     """Start it before the engine loads, and give it the activity afterwards."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, stopping: Callable[[], bool]) -> None:
+        self._stopping = stopping
         self.activity: Activity | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         server = _Server(listen(host, port, "--status-port"), self)
         threading.Thread(target=server.serve_forever, name="status", daemon=True).start()
+
+    @property
+    def _ready(self) -> bool:
+        return bool(self.activity and self.activity.serving) and not self._stopping()
 
     def answer(self, path: str) -> tuple[int, str, bytes]:
         if path == "/metrics":
@@ -34,7 +39,7 @@ class StatusServer(Collector):
             status, body = 200, {"status": "live"}
         elif path != "/health":
             status, body = 404, {"error": "There is no such path. Try /live, /health or /metrics."}
-        elif self.activity and self.activity.serving:
+        elif self._ready:
             status, body = 200, {"status": "ready"}
         else:
             status, body = 503, {"status": "not serving"}
@@ -42,7 +47,7 @@ class StatusServer(Collector):
 
     def collect(self) -> Iterator[Metric]:
         activity = self.activity
-        yield GaugeMetricFamily(_PREFIX + "ready", "1 while it takes requests", bool(activity and activity.serving))
+        yield GaugeMetricFamily(_PREFIX + "ready", "1 while it takes requests", self._ready)
         if activity:
             yield GaugeMetricFamily(_PREFIX + "requests_in_flight", "Running or queued", activity.in_flight)
             yield GaugeMetricFamily(_PREFIX + "kv_cached_blocks", "Blocks open to reuse", activity.kv.cached_blocks)

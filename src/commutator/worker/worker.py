@@ -9,7 +9,7 @@ import msgspec
 from commutator.engines.spec import EngineSpec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.protocol.engine import TextEngine
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import LOST, Fault, RequestError
 from commutator.protocol.messages import GENERATE, KV_EVENTS, TextRequest, TokenRequest
 from commutator.runtime.address import Endpoint
 from commutator.runtime.pulse import STUCK_S
@@ -58,7 +58,9 @@ async def serve_engine(
         activity.serving = False
         try:
             if any(task.done() for task in life):
-                await runtime.drain(instance, 0, RequestError(Fault.UNAVAILABLE, "The worker's engine died."))
+                await runtime.drain(
+                    instance, 0, RequestError(Fault.UNAVAILABLE, "The worker's engine died.", code=LOST)
+                )
             else:
                 await runtime.drain(instance, timeouts.drain_s)
         finally:

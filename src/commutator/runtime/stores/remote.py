@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -21,6 +22,8 @@ CALL_TIMEOUT_S = 5.0
 _RENEW_S = 2.0
 _RETRY_S = 0.5
 _BLOB_TIMEOUT_S = 60.0
+# How long a put waits for a store that is down or refuses it.
+_PUT_S = 15.0
 _GOODBYE_S = 1.0
 # Both servers limit a message to about 1 MiB.
 _CHUNK_BYTES = 512 << 10
@@ -71,6 +74,7 @@ class RemoteStore(Store):
         self._records: dict[str, bytes] = {}
         self._blobs: dict[str, bytes] = {}
         self._session: Session | None = None
+        self._problem = ""
         self._keeper: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
         self._broken = asyncio.Event()
@@ -116,7 +120,9 @@ class RemoteStore(Store):
                 loop.call_soon_threadsafe(loop.stop)
 
     async def _there(self, work: Coroutine[Any, Any, T]) -> T:
-        assert self._loop is not None, "the store is not open"
+        if self._loop is None:
+            work.close()
+            raise SetupError("The runtime is not open. Use it within `async with`.")
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
     async def _open(self) -> None:
@@ -162,8 +168,13 @@ class RemoteStore(Store):
             while self._session is None:
                 await asyncio.sleep(_RETRY_S)
                 self._broken.clear()
-                with suppress(ConnectionError):
+                try:
                     session = await self._connect()
+                except ConnectionError as error:
+                    if self._problem != str(error):
+                        self._problem = str(error)
+                        log.warning("%s", error)
+            self._problem = ""
             log.info("Connected to %s again.", service)
 
     async def _renew(self, session: Session) -> None:
@@ -195,7 +206,10 @@ class RemoteStore(Store):
     async def _write(
         self, state: dict[str, bytes], key: str, value: bytes | None, write: Callable[[Session], Awaitable[None]]
     ) -> None:
-        """A write that fails is not lost: the next session starts by putting all of `state`."""
+        """A write that fails is repeated, since the next session starts by putting all of `state`.
+
+        A put returns only once it is stored, or a worker would call itself ready while nobody can find it.
+        """
         async with self._writing:
             if value is None:
                 state.pop(key, None)
@@ -208,6 +222,13 @@ class RemoteStore(Store):
             except Exception as error:
                 log.warning("A write to %s failed, and will be repeated: %s", self._servers.service, _describe(error))
                 self._broken.set()
+        deadline_s = time.monotonic() + _PUT_S
+        while value is not None and (self._session is None or self._broken.is_set()):
+            if time.monotonic() > deadline_s:
+                async with self._writing:
+                    state.pop(key, None)
+                raise SetupError(f"Cannot write to discovery. {self._problem}\nCheck that it runs and lets us write.")
+            await asyncio.sleep(_RETRY_S / 5)
 
     async def _download(self, digest: str) -> bytes | None:
         if (session := self._session) is None:
