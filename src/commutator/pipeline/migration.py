@@ -32,8 +32,8 @@ _MAX_ATTEMPTS = 100
 class Migrator:
     """A request may itself be what kills its workers.
 
-    So one that has lost two in a row never gets the last worker. Its losses are remembered by its content, because a client
-    that retries would otherwise start the count again.
+    So one that has lost two in a row never gets the last worker. Its losses are remembered by its content, because a
+    client that retries would otherwise start the count again.
     """
 
     def __init__(self, pool: WorkerPool, limit: int) -> None:
