@@ -88,8 +88,7 @@ async def test_a_hundred_streams_outlive_one_of_two_workers(start, byte_engine, 
 
         limits = [500, 153] * 25 + [153, 500] * 25
         streams = asyncio.gather(*map(ask, limits))
-        await until(lambda: metric(victim, "output_tokens_total") > 500)
-        assert metric(victim, "requests_in_flight") >= 30
+        await until(lambda: metric(victim, "output_tokens_total") > 500 and metric(victim, "requests_in_flight") >= 30)
         victim.process.send_signal(number)
         answers = await streams
         unbroken = {500: (WHOLE, "stop", 176), 153: (WHOLE[:90], "length", 153)}
