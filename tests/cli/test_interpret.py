@@ -18,13 +18,13 @@ def parse(line):
 def test_serve_is_short_for_run_with_safe_defaults():
     config = parse("serve org/m")
     assert config == parse("run --model-path org/m out=torch in=http")
-    assert (config.input, config.router_mode, config.output.block_size) == (HttpInput("127.0.0.1", 8000), "kv", 16)
+    assert (config.input, config.router_mode, config.output.spec.block_size) == (HttpInput("127.0.0.1", 8000), "kv", 16)
 
 
 def test_words_and_flags_mix_and_the_rest_is_the_engines():
     config = parse("run out=sim --workers 2 org/m in=dyn://a.b.c -- --workers 9 in=http")
     assert (config.input, config.output.workers) == (Endpoint("a", "b", "c"), 2)
-    assert config.output.arguments == ("--workers", "9", "in=http")
+    assert config.output.spec.arguments == ("--workers", "9", "in=http")
 
 
 def test_a_pipe_is_the_default_input_off_a_terminal():
@@ -37,7 +37,7 @@ def test_a_pipe_is_the_default_input_off_a_terminal():
         ("run in=ftp m", "not an input"),
         ("run in=dyn://a.b m", "namespace.component.endpoint"),
         ("run in=text m", "needs a terminal"),
-        ("run out=other m", "Choose torch, sim"),
+        ("run out=other m", "Choose torch, vllm"),
         ("run out=pytok m", "pytok:FILE"),
         ("run out=pystr:absent.py", "no file absent.py"),
         ("serve a b", "one model"),

@@ -44,7 +44,7 @@ async def test_pytok_sees_its_request_and_its_arguments(stack, tiny, engine_file
         async def generate(request):
             yield {"token_ids": list(json.dumps([request, sys.argv[1:]]).encode())}
     """
-    await stack.add_worker(spec_for("pytok", tiny, "--mine", file=engine_file(source)))
+    await stack.add_worker(spec_for("pytok", tiny, "--mine", target=engine_file(source)))
     answer = await stack.client.completions.create(model="m", prompt="hi", temperature=0.5, max_tokens=1000)
     request, argv = json.loads(answer.choices[0].text)
     assert answer.choices[0].finish_reason == "stop"
@@ -60,7 +60,7 @@ async def test_pytok_logprobs_and_finish_reason(stack, tiny, engine_file):
             top = [[{"token_id": 98, "logprob": float("-inf"), "rank": 1}]]
             yield {"token_ids": [97], "log_probs": [-0.5], "top_logprobs": top, "finish_reason": "eos"}
     """
-    await stack.add_worker(spec_for("pytok", tiny, file=engine_file(source)))
+    await stack.add_worker(spec_for("pytok", tiny, target=engine_file(source)))
     (choice,) = (await stack.chat(logprobs=True, top_logprobs=1)).choices
     (entry,) = choice.logprobs.content
     assert (choice.finish_reason, entry.token, entry.logprob) == ("stop", "a", -0.5)
@@ -79,7 +79,7 @@ async def test_pytok_logprobs_and_finish_reason(stack, tiny, engine_file):
     ],
 )
 async def test_errors_say_whose_fault_they_are(stack, tiny, engine_file, kind, body, status, message):
-    await stack.add_worker(spec_for(kind, tiny, file=engine_file(f"async def generate(request):\n    {body}")))
+    await stack.add_worker(spec_for(kind, tiny, target=engine_file(f"async def generate(request):\n    {body}")))
     with pytest.raises(openai.APIStatusError, match=message) as caught:
         await stack.chat(stream=True)
     assert caught.value.status_code == status
@@ -97,7 +97,7 @@ async def test_pystr_gets_the_whole_request_and_its_chunks_are_joined(stack, eng
                 yield {"choices": [{"index": 0, "delta": delta}]}
             yield {"choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 4}}
     """
-    await stack.add_worker(spec_for("pystr", file=engine_file(source)))
+    await stack.add_worker(spec_for("pystr", target=engine_file(source)))
     answer = await stack.chat(extra_body={"own_field": "mine"})
     message = answer.choices[0].message
     assert (message.content, answer.usage.total_tokens) == ("mine", 7)
@@ -116,4 +116,4 @@ async def test_pystr_gets_the_whole_request_and_its_chunks_are_joined(stack, eng
 )
 def test_a_broken_file_shows_its_own_error(engine_file, source, message):
     with pytest.raises(SetupError, match=message):
-        load_engine(spec_for("pystr", file=engine_file(source)))
+        load_engine(spec_for("pystr", target=engine_file(source)))

@@ -137,7 +137,7 @@ BAD_OPTIONS = [
     {"logit_bias": {"x": 1}},
     {"top_logprobs": 2},
     {"tools": [{"type": "function"}]},
-    {"response_format": {"type": "json_object"}},
+    {"response_format": {"type": "yaml"}},
 ]
 
 

@@ -122,7 +122,7 @@ def test_the_cache_is_used_when_the_hub_is_down(hub):
         ("not an id", None, "neither a folder nor a Hugging Face id"),
         ("./missing", None, "There is no folder"),
         (__file__, None, "is a file"),
-        (".", "v1", "is a folder"),
+        (".", "v1", "is on this machine"),
     ],
 )
 def test_mistakes_are_named(hub, model, revision, message):

@@ -74,8 +74,8 @@ async def test_each_rank_is_a_target(stack, tiny):
     engine = ScriptedEngine(b"a")
     engine.limits = EngineLimits(ranks=2)
     await stack.add_worker(spec_for("test", tiny), engine)
-    for _ in range(4):
-        await stack.chat()
+    for letter in "abcd":
+        await stack.chat(messages=[{"role": "user", "content": letter * 20}])
     assert [request.rank for request in engine.requests] == [0, 1, 0, 1]
 
 

@@ -37,9 +37,7 @@ class Stack:
 
         async def work():
             async with Runtime(MemoryStore(beside=self.store)) as runtime:
-                await serve_engine(
-                    runtime, ENDPOINT, Activity(engine, spec.model_name), spec, timeouts or Timeouts(), lambda: None
-                )
+                await serve_engine(runtime, ENDPOINT, Activity(engine, spec), timeouts or Timeouts(), lambda: None)
 
         task = asyncio.create_task(work())
 

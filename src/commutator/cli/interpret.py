@@ -3,14 +3,18 @@
 import os
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser
+from commutator.engines.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES
-from commutator.engines.spec import DEFAULT_BLOCK_SIZE
+from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.torch.support import USE_VLLM
 from commutator.frontend.http_server import HttpInput
 from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.model.source import is_gguf
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.protocol.errors import SetupError
 from commutator.router.router import RouterMode
@@ -18,9 +22,12 @@ from commutator.runtime.address import SCHEME, Endpoint, check_namespace
 from commutator.runtime.stores.location import MEMORY
 from commutator.worker.worker import Timeouts
 
+_URL_SCHEMES = ("http://", "https://", "grpc://")
 _ENGINE_FLAGS = (
     "revision",
     "dtype",
+    "trust_remote_code",
+    "extra_engine_args",
     "context_length",
     "kv_cache_block_size",
     "workers",
@@ -42,14 +49,17 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
     models = [word for word in words if not word.startswith(("in=", "out="))]
     model = _at_most_one("model", models if flags.model_path is None else [*models, flags.model_path])
     source = _input(_at_most_one("input", [word[3:] for word in words if word.startswith("in=")]), flags)
-    engine = _at_most_one("engine", [word[4:] for word in words if word.startswith("out=")])
+    outputs = list(dict.fromkeys(word[4:] for word in words if word.startswith("out=")))
+    urls = tuple(outputs) if all(url.startswith(_URL_SCHEMES) for url in outputs) else ()
+    engine = _at_most_one("engine", [_kind_of_url(url) for url in urls] or outputs)
 
     output: LocalEngine | Endpoint | None
     if engine is not None and (engine == "dyn" or engine.startswith(SCHEME)):
         output = None if engine == "dyn" else Endpoint.parse(engine)
         _check_remote(source, flags, model, engine_arguments)
     else:
-        output = _local_engine(engine or "torch", model, flags, engine_arguments)
+        default = "llamacpp" if model and is_gguf(model) else "torch"
+        output = _local_engine(engine or default, urls, model, flags, engine_arguments)
     config = LaunchConfig(
         source,
         output,
@@ -122,32 +132,60 @@ def _check_remote(source: Input, flags: Namespace, model: str | None, engine_arg
         _refuse_flags(flags, ("model_name",), "with in=http out=dyn. Give it to the workers")
 
 
-def _local_engine(text: str, model: str | None, flags: Namespace, arguments: tuple[str, ...]) -> LocalEngine:
+def _kind_of_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.hostname and (parts.port or parts.scheme != "grpc") and not (parts.query or parts.fragment)
+    except ValueError:
+        usable = False
+    if "@" in url:
+        raise SetupError(f"An engine's URL is logged, so it may hold no password. Set {ENGINE_KEY_VARIABLE} instead.")
+    if not usable:
+        raise SetupError(f"out={url} is not an engine's address. Write http://HOST:PORT or grpc://HOST:PORT.")
+    return parts.scheme.removesuffix("s")
+
+
+def _local_engine(
+    text: str, urls: tuple[str, ...], model: str | None, flags: Namespace, arguments: tuple[str, ...]
+) -> LocalEngine:
     name, _, file = text.partition(":")
     kind = ENGINES.get(name)
-    if kind is None or kind.takes_file != bool(file):
-        known = ", ".join(name + ":FILE" * kind.takes_file for name, kind in ENGINES.items())
-        raise SetupError(f"This version has no engine out={text}. Choose {known}, dyn or dyn://NS.COMPONENT.ENDPOINT.")
+    if kind is None or kind.target != (":FILE" if file else "://HOST:PORT" if urls else ""):
+        known = ", ".join(name + kind.target for name, kind in ENGINES.items())
+        raise SetupError(f"There is no engine out={text}. Choose {known}, dyn or dyn://NS.COMPONENT.ENDPOINT.")
     path = Path(file).expanduser().absolute()
     if file and not path.is_file():
         raise SetupError(f"There is no file {file}. It should define `async def generate(request)`.")
-    if name != "torch":
-        _refuse_flags(flags, ("dtype",), f"with out={name}")
-    elif (flags.gpus_per_worker or 0) > 1:
+    if model and is_gguf(model) and not kind.reads_gguf:
+        raise SetupError(f"out={name} cannot read a GGUF file. Use out=llamacpp, or pass the model's folder.")
+    _refuse_flags(flags, kind.unused_flags, f"with out={name}")
+    if name == "torch" and (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
-    if max(flags.worker_port or 0, flags.status_port or 0) + (flags.workers or 1) > 65536:
+    if max(flags.worker_port or 0, flags.status_port or 0) + (flags.workers or len(urls) or 1) > 65536:
         raise SetupError("Workers count up from --worker-port and --status-port, and would pass 65535.")
-    return LocalEngine(
+    if flags.extra_engine_args is not None:
+        options = read_options(Path(flags.extra_engine_args).expanduser())
+        arguments = tuple(Arguments(arguments).over(options, kind.style))
+    if urls and arguments:
+        raise SetupError("This engine already runs, so its arguments cannot be set here. Give them where it starts.")
+    spec = EngineSpec(
         kind=name,
-        file=str(path) if file else None,
-        model=model,
-        revision=flags.revision,
+        model_name=flags.model_name or "",
+        target=str(path) if file else urls[0] if urls else None,
         context_length=flags.context_length,
         block_size=flags.kv_cache_block_size or DEFAULT_BLOCK_SIZE,
+        block_size_chosen=flags.kv_cache_block_size is not None,
         dtype=flags.dtype or "auto",
+        trust_remote_code=bool(flags.trust_remote_code),
+        gpus=flags.gpus_per_worker,
         arguments=arguments,
+    )
+    return LocalEngine(
+        spec=spec,
+        model=model,
+        revision=flags.revision,
+        urls=urls,
         workers=flags.workers,
-        gpus_per_worker=flags.gpus_per_worker,
         worker_host=flags.worker_host or None,
         worker_port=flags.worker_port or 0,
         advertise_host=flags.advertise_host or None,
@@ -164,11 +202,10 @@ def _check_discovery(config: LaunchConfig) -> None:
     one_process = (
         isinstance(engine, LocalEngine)
         and not isinstance(config.input, Endpoint)
-        and engine.workers in (None, 1)
-        and engine.gpus_per_worker is None
+        and not replace(engine, workers=None if engine.workers == 1 else engine.workers).needs_supervisor
     )
     if config.discovery == MEMORY and not one_process:
         raise SetupError(
-            "--discovery memory works within one process, so not with dyn, --workers or --gpus-per-worker. "
-            "Leave it out."
+            "--discovery memory works within one process, so not with dyn, several workers, --gpus-per-worker "
+            "or out=vllm. Leave it out."
         )

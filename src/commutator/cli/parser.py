@@ -20,7 +20,15 @@ inputs:
 
 engines:
   out=torch              the built-in engine (the default)
-  out=sim                its scheduler, with simulated timing and no weights
+  out=vllm               vLLM
+  out=vllm-rs            vLLM behind its Rust frontend, over gRPC
+  out=sglang             SGLang
+  out=trtllm             TensorRT-LLM
+  out=llamacpp           llama.cpp (the default for a .gguf)
+  out=mistralrs          mistral.rs
+  out=http://HOST:PORT   an OpenAI-compatible server that already runs; repeat it for several
+  out=grpc://HOST:PORT   a vLLM gRPC server that already runs; repeat it for several
+  out=sim                the built-in engine's scheduler, with simulated timing and no weights
   out=echo_core          answer with the templated prompt
   out=echo_full          answer with the last message; needs no model
   out=pytok:FILE         your own Python engine, on token ids
@@ -48,7 +56,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"commutator {command}",
         usage=f"%(prog)s {words} [options] [-- ENGINE ARGUMENTS]",
-        description="MODEL is a Hugging Face id or a folder."
+        description="MODEL is a Hugging Face id, a folder or a GGUF file."
         + (" `serve` is short for `run in=http`." if command == "serve" else ""),
         epilog=_RUN_HELP if command == "run" else _RUN_HELP[_RUN_HELP.index("engines:") :],
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -61,6 +69,8 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add("--model-name", metavar="NAME", help="the name that clients use (default: the id, or the folder's name)")
     add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto is float32 on a CPU")
+    add("--trust-remote-code", action="store_true", default=None, help="run the Python code that comes with the model")
+    add("--extra-engine-args", metavar="FILE", help="engine arguments as a JSON object; those after -- win")
     add("--context-length", type=positive_int, metavar="N", help="prompt plus answer (default: the model's own)")
     add("--kv-cache-block-size", type=positive_int, metavar="N", help=f"in tokens (default: {DEFAULT_BLOCK_SIZE})")
 

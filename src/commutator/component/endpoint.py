@@ -130,12 +130,14 @@ class Endpoint:
         async def serve() -> None:
             source = None if takes == "text" else await asyncio.to_thread(ModelSource.find, str(model), revision)
             listed = name or (source.name if source else str(model))
-            spec = EngineSpec("function", listed, None, source, context_length, kv_cache_block_size)
+            spec = EngineSpec(
+                "function", listed, source=source, context_length=context_length, block_size=kv_cache_block_size
+            )
             if source:
                 await asyncio.to_thread(spec.folder.check)
             engine = TokenFunctionEngine(handler, listed) if source else TextFunctionEngine(handler)
-            activity = Activity(engine, listed, self.kv._publisher)
-            await serve_engine(runtime, self._name, activity, spec, timeouts, lambda: None)
+            activity = Activity(engine, spec, self.kv._publisher)
+            await serve_engine(runtime, self._name, activity, timeouts, lambda: None)
 
         return self._membership.serve_until_shutdown(serve)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
 from commutator.protocol.channel import Channel
 from commutator.protocol.engine import EngineLimits, KvSink, TokenEngine
-from commutator.protocol.errors import LOST, Fault, RequestError, SetupError, invalid
+from commutator.protocol.errors import RequestError, SetupError, engine_lost, invalid
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import FinishReason, Logprobs, TokenIds, TokenOutput, TokenRequest, unpack_tokens
 from commutator.scheduling.scheduler import Scheduler, Sequence, Step
@@ -110,7 +110,7 @@ class BatchingEngine(TokenEngine):
                     self._deliver(chunk.sequence, sample)
         except BaseException as error:
             cause = f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "it was shut down"
-            self._death = RequestError(Fault.UNAVAILABLE, f"The engine stopped: {cause}", code=LOST)
+            self._death = engine_lost(f"The engine stopped: {cause}")
             for job in self._jobs:
                 job.outputs.close(self._death)
             raise

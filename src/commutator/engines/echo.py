@@ -44,6 +44,8 @@ class TokenEcho(TokenEngine):
 class TextEcho(TextEngine):
     """Streams the last message back. It has no tokenizer, so a word counts as a token."""
 
+    tasks = ("chat",)
+
     def __init__(self, spec: EngineSpec) -> None:
         self._delay_s = _delay_s(spec)
 

@@ -23,8 +23,8 @@ def load_text_engine(spec: EngineSpec) -> TextFunctionEngine:
 
 
 def _load_handler(spec: EngineSpec) -> Handler:
-    assert spec.file is not None
-    path = Path(spec.file)
+    assert spec.target is not None
+    path = Path(spec.target)
     # Left in place, since the file may read them at any time.
     sys.argv = [str(path), *_model_flags(spec), *spec.arguments]
     sys.path.insert(0, str(path.parent))
@@ -45,7 +45,7 @@ def _load_handler(spec: EngineSpec) -> Handler:
 
 def _model_flags(spec: EngineSpec) -> list[str]:
     flags = {
-        "--model-path": spec.source.folder if spec.source else None,
+        "--model-path": (spec.source.gguf or spec.source.folder) if spec.source else None,
         "--model-name": spec.model_name,
         "--context-length": spec.context_length,
         "--kv-cache-block-size": spec.block_size,

@@ -1,11 +1,15 @@
 """The engines that `out=` can name."""
 
 import importlib
-from dataclasses import dataclass
-from typing import Any
+import importlib.util
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
 
+from commutator.engines.arguments import Style
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine
+from commutator.protocol.errors import missing_extra
 
 
 @dataclass(frozen=True)
@@ -14,33 +18,122 @@ class EngineKind:
 
     load: str
     # Runs once, before any worker starts: refuses what cannot work, and downloads what all workers need.
+    # It returns the spec if it has something to add to it.
     prepare: str | None = None
+    # What follows its name in `out=`.
+    target: Literal["", ":FILE", "://HOST:PORT"] = ""
+    # An extra, then the modules that show it is installed.
+    needs: tuple[str, ...] = ()
     takes_text: bool = False
-    takes_file: bool = False
+    reads_gguf: bool = False
+    # Another project's engine decides on its own context length, and may use several GPUs.
+    foreign: bool = False
+    # It starts processes that only a supervisor can be sure to end.
+    forks: bool = False
+    style: Style = Style.PLAIN
+    unused_flags: tuple[str, ...] = ("dtype",)
 
+
+_SET_WHERE_IT_RUNS = ("dtype", "context_length", "kv_cache_block_size", "workers", "gpus_per_worker")
+_GRPC = ("grpc", "grpc", "google.protobuf", "zmq")
 
 ENGINES = {
-    "torch": EngineKind("torch.load.load", prepare="torch.support.prepare"),
-    "sim": EngineKind("sim.load"),
-    "echo_core": EngineKind("echo.TokenEcho"),
-    "echo_full": EngineKind("echo.TextEcho", takes_text=True),
-    "pytok": EngineKind("python_file.load_token_engine", takes_file=True),
-    "pystr": EngineKind("python_file.load_text_engine", takes_text=True, takes_file=True),
+    "torch": EngineKind("torch.load.load", "torch.support.prepare", unused_flags=()),
+    "vllm": EngineKind(
+        "vllm.in_process.load", needs=("vllm", "vllm"), foreign=True, forks=True, style=Style.NEGATING, unused_flags=()
+    ),
+    "vllm-rs": EngineKind(
+        "vllm.rust_frontend.load",
+        "vllm.rust_frontend.prepare",
+        needs=_GRPC,
+        foreign=True,
+        style=Style.NEGATING,
+        unused_flags=(),
+    ),
+    "sglang": EngineKind("sglang.load", needs=("sglang", "sglang", "zmq"), foreign=True, unused_flags=()),
+    "trtllm": EngineKind(
+        "trtllm.load",
+        "trtllm.prepare",
+        takes_text=True,
+        foreign=True,
+        style=Style.UNDERSCORES,
+        unused_flags=("dtype", "kv_cache_block_size"),
+    ),
+    "llamacpp": EngineKind(
+        "llamacpp.launch.load",
+        "llamacpp.launch.prepare",
+        needs=("llamacpp", "gguf"),
+        # Its own `prepare` reads the vocabulary, and falls back on text if that cannot be done.
+        takes_text=True,
+        reads_gguf=True,
+        foreign=True,
+        style=Style.NEGATING,
+        unused_flags=("dtype", "kv_cache_block_size"),
+    ),
+    "mistralrs": EngineKind(
+        "mistralrs.MistralRs",
+        "mistralrs.prepare",
+        needs=("mistralrs", "mistralrs"),
+        takes_text=True,
+        reads_gguf=True,
+        foreign=True,
+        unused_flags=("context_length", "kv_cache_block_size"),
+    ),
+    "http": EngineKind(
+        "openai_server.attach",
+        "openai_server.prepare",
+        "://HOST:PORT",
+        takes_text=True,
+        # Here MODEL is only a name, and llama-server names a model after its file.
+        reads_gguf=True,
+        unused_flags=(*_SET_WHERE_IT_RUNS, "revision", "trust_remote_code"),
+    ),
+    "grpc": EngineKind(
+        "vllm.grpc_server.attach",
+        "vllm.grpc_server.prepare",
+        "://HOST:PORT",
+        needs=_GRPC,
+        foreign=True,
+        unused_flags=_SET_WHERE_IT_RUNS,
+    ),
+    "sim": EngineKind("sim.load", reads_gguf=True),
+    "echo_core": EngineKind("echo.TokenEcho", reads_gguf=True),
+    "echo_full": EngineKind("echo.TextEcho", takes_text=True, reads_gguf=True),
+    "pytok": EngineKind("python_file.load_token_engine", target=":FILE", reads_gguf=True),
+    "pystr": EngineKind("python_file.load_text_engine", target=":FILE", takes_text=True, reads_gguf=True),
 }
 
 
-def prepare_engine(spec: EngineSpec) -> None:
+def prepare_engine(spec: EngineSpec) -> EngineSpec:
     kind = ENGINES[spec.kind]
-    if not kind.takes_text:
+    if not all(map(_is_installed, kind.needs[1:])):
+        raise missing_extra(f"out={spec.kind}", kind.needs[0])
+    # A server that already runs can say which model it has.
+    if not kind.takes_text and (spec.source or kind.target != "://HOST:PORT"):
         spec.folder.check()
-        spec.folder.context_length(spec.context_length)
+        if not kind.foreign:
+            spec.folder.context_length(spec.context_length)
     if kind.prepare:
-        _call(kind.prepare, spec)
+        spec = _call(kind.prepare, spec) or spec
+    return spec if spec.model_name else replace(spec, model_name=_default_name(spec))
 
 
 def load_engine(spec: EngineSpec) -> Engine[Any, Any]:
     engine: Engine[Any, Any] = _call(ENGINES[spec.kind].load, spec)
     return engine
+
+
+def _default_name(spec: EngineSpec) -> str:
+    if spec.source:
+        return spec.source.name
+    return spec.remote_model or (Path(spec.target).stem if spec.target else spec.kind)
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 def _call(name: str, spec: EngineSpec) -> Any:

@@ -6,36 +6,55 @@ from functools import cached_property
 from typing import NoReturn
 
 from commutator.model.folder import ModelFolder
+from commutator.model.gguf_folder import folder_for_gguf
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import SetupError
 
 DEFAULT_BLOCK_SIZE = 16
+# The API key of an engine that already runs.
+ENGINE_KEY_VARIABLE = "COMMUTATOR_ENGINE_API_KEY"
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     kind: str
     model_name: str
-    # The FILE of `pytok:FILE` and `pystr:FILE`.
-    file: str | None = None
+    # The FILE of `pytok:FILE` and `pystr:FILE`, or the URL of an engine that already runs.
+    target: str | None = None
     source: ModelSource | None = None
+    # What an OpenAI-compatible server calls the model.
+    remote_model: str | None = None
     context_length: int | None = None
     block_size: int = DEFAULT_BLOCK_SIZE
+    # Unless the user chose one, other projects' engines pick the size that suits their kernels.
+    block_size_chosen: bool = False
     dtype: str = "auto"
-    # What followed `--` on the command line.
+    trust_remote_code: bool = False
+    # `--gpus-per-worker`, if it was given.
+    gpus: int | None = None
+    # From `--extra-engine-args`, and what followed `--` on the command line.
     arguments: tuple[str, ...] = ()
     # This worker's part of the machine's memory, and of its GPU's.
     host_memory_share: float = 1.0
     gpu_memory_share: float = 1.0
 
-    @cached_property
-    def folder(self) -> ModelFolder:
+    @property
+    def model(self) -> ModelSource:
         if self.source is None:
             raise SetupError(
-                f"out={self.kind} needs a model. Pass a folder or a Hugging Face id, "
+                f"out={self.kind} needs a model. Pass a folder, a GGUF file or a Hugging Face id, "
                 "such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        return ModelFolder(self.source.folder)
+        return self.source
+
+    @property
+    def gpu_memory_fraction(self) -> float | None:
+        """For an engine that by default takes nearly all of a card. None when the card is its own."""
+        return round(0.85 * self.gpu_memory_share, 3) if self.gpu_memory_share < 1 else None
+
+    @cached_property
+    def folder(self) -> ModelFolder:
+        return ModelFolder(folder_for_gguf(self.model.gguf) if self.model.gguf else self.model.folder)
 
 
 class EngineArguments(argparse.ArgumentParser):

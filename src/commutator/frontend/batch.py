@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 
 from commutator.frontend.answers import gather
-from commutator.frontend.prompting import ask, encoding_of
+from commutator.frontend.prompting import ask
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import Fault, RequestError, SetupError, invalid, unsupported
+from commutator.protocol.text import encoding_of
 
 log = logging.getLogger(__name__)
 

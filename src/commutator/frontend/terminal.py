@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from commutator.frontend.prompting import ask, encoding_of
+from commutator.frontend.prompting import ask
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Delta, Sink
 from commutator.protocol.errors import RequestError, SetupError
+from commutator.protocol.text import encoding_of
 
 log = logging.getLogger(__name__)
 

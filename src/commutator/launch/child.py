@@ -50,11 +50,11 @@ def main() -> None:
     try:
         config = msgspec.convert(json.loads(sys.argv[3]), WorkerConfig)
         signals = Signals()
-        signals.run(_serve(config, WorkerProcess(config, signals), lambda: os.write(report, READY)))
+        signals.run(_serve(config, WorkerProcess(config, signals), lambda: os.pwrite(report, READY, 0)))
     except Exception as error:
         # Only the supervisor prints it, so that a failure which all workers share is shown once.
         cause = str(error) if isinstance(error, SetupError) else traceback.format_exc()
-        os.write(report, cause.encode(errors="replace"))
+        os.pwrite(report, cause.encode(errors="replace"), os.fstat(report).st_size)
         leave(1)
     leave(0)
 

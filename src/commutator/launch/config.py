@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from commutator.engines.registry import ENGINES
+from commutator.engines.spec import EngineSpec
 from commutator.frontend.http_server import HttpInput
 from commutator.router.router import RouterMode
 from commutator.runtime.address import Endpoint
@@ -33,22 +35,23 @@ Input: TypeAlias = HttpInput | TextInput | StdinInput | BatchInput | Endpoint
 class LocalEngine:
     """An engine that this command starts."""
 
-    kind: str
-    file: str | None
+    # Still without what depends on the model's files or on the worker.
+    spec: EngineSpec
     model: str | None
     revision: str | None
-    context_length: int | None
-    block_size: int
-    dtype: str
-    arguments: tuple[str, ...]
+    # The engines that already run. Each gets one worker.
+    urls: tuple[str, ...]
     # None when the flag was not given.
     workers: int | None
-    gpus_per_worker: int | None
     worker_host: str | None
     worker_port: int
     advertise_host: str | None
     insecure: bool
     status_port: int | None
+
+    @property
+    def needs_supervisor(self) -> bool:
+        return bool(self.workers or self.spec.gpus is not None or len(self.urls) > 1 or ENGINES[self.spec.kind].forks)
 
 
 @dataclass(frozen=True)

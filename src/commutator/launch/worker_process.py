@@ -38,7 +38,7 @@ class WorkerProcess:
             from commutator.worker.status import StatusServer
 
             status = StatusServer(config.listening.host, config.status_port, lambda: signals.received is not None)
-        self._activity = Activity(load_engine(config.spec), config.spec.model_name)
+        self._activity = Activity(load_engine(config.spec), config.spec)
         if status:
             status.activity = self._activity
 
@@ -46,7 +46,7 @@ class WorkerProcess:
         config = self._config
         watchdog = asyncio.create_task(_exit_if_stuck(config.timeouts.stuck_s))
         try:
-            await serve_engine(runtime, config.endpoint, self._activity, config.spec, config.timeouts, on_ready)
+            await serve_engine(runtime, config.endpoint, self._activity, config.timeouts, on_ready)
         finally:
             watchdog.cancel()
 

@@ -5,9 +5,8 @@ import logging
 import os
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from commutator.engines.registry import prepare_engine
+from commutator.engines.registry import ENGINES, prepare_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.config import LaunchConfig, LocalEngine
 from commutator.launch.placement import Placement, place, usable_cores, visible_gpus
@@ -28,7 +27,7 @@ class LocalWorkers:
 
     def __init__(self, config: LaunchConfig, engine: LocalEngine, signals: Signals) -> None:
         self._drain_left_s = partial(signals.left_of, config.timeouts.drain_s)
-        self.count = engine.workers or 1
+        self.count = len(engine.urls) or engine.workers or 1
         self.ready = asyncio.Event()
         self.endpoint = (
             config.input
@@ -43,20 +42,23 @@ class LocalWorkers:
             store if isinstance(store, Servers) and not is_private(self.endpoint.namespace) else None,
             may_be_open=engine.insecure or cluster_secret() is not None,
         )
+        kind = ENGINES[engine.spec.kind]
+        gpus_each = engine.spec.gpus
         # A frontend keeps its own process, so that it neither waits for an engine's GIL nor dies with it.
-        in_process = store == MEMORY or (
-            isinstance(config.input, Endpoint) and engine.workers is None and engine.gpus_per_worker is None
-        )
-        placements = (
-            [] if in_process else place(self.count, engine.gpus_per_worker, visible_gpus(), usable_cores(), os.environ)
-        )
-        spec = _spec(engine, config.model_name)
-        prepare_engine(spec)
+        in_process = store == MEMORY or (isinstance(config.input, Endpoint) and not engine.needs_supervisor)
+        gpus = [] if in_process or engine.urls else visible_gpus()
+        if gpus_each is None and kind.foreign and gpus:
+            # All of them, since the engine's own arguments may ask for several.
+            gpus_each = max(1, len(gpus) // self.count)
+        placements = [] if in_process else place(self.count, gpus_each, gpus, usable_cores(), os.environ)
+        spec = prepare_engine(_with_model(engine))
         self.model_name = spec.model_name
         log.info("Loading %s with out=%s.", spec.model_name, spec.kind)
         first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
         self._own = WorkerProcess(first, signals) if in_process else None
-        self._children = [(_placed(first, index, where), where.environment) for index, where in enumerate(placements)]
+        self._children = [
+            (_placed(first, index, where, engine.urls), where.environment) for index, where in enumerate(placements)
+        ]
 
     async def run(self, runtime: Runtime) -> None:
         if self._own:
@@ -65,26 +67,24 @@ class LocalWorkers:
             await Supervisor(self._children, self.ready.set, self._drain_left_s).run()
 
 
-def _placed(first: WorkerConfig, index: int, where: Placement) -> WorkerConfig:
+def _placed(first: WorkerConfig, index: int, where: Placement, urls: tuple[str, ...]) -> WorkerConfig:
     """Ports that were chosen count up from the first worker's."""
     return replace(
         first,
-        spec=replace(first.spec, host_memory_share=where.host_memory_share, gpu_memory_share=where.gpu_memory_share),
+        spec=replace(
+            first.spec,
+            target=urls[index] if urls else first.spec.target,
+            host_memory_share=where.host_memory_share,
+            gpu_memory_share=where.gpu_memory_share,
+        ),
         listening=replace(first.listening, port=first.listening.port and first.listening.port + index),
         status_port=first.status_port and first.status_port + index,
     )
 
 
-def _spec(engine: LocalEngine, model_name: str | None) -> EngineSpec:
+def _with_model(engine: LocalEngine) -> EngineSpec:
+    spec = engine.spec
+    if engine.urls and ENGINES[spec.kind].takes_text:
+        return replace(spec, remote_model=engine.model)
     source = ModelSource.find(engine.model, engine.revision) if engine.model else None
-    default_name = source.name if source else Path(engine.file).stem if engine.file else engine.kind
-    return EngineSpec(
-        kind=engine.kind,
-        model_name=model_name or default_name,
-        file=engine.file,
-        source=source,
-        context_length=engine.context_length,
-        block_size=engine.block_size,
-        dtype=engine.dtype,
-        arguments=engine.arguments,
-    )
+    return replace(spec, source=source)

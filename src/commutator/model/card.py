@@ -35,6 +35,8 @@ class ModelCard(Struct, frozen=True):
     name: str
     # None for a text engine.
     tokens: TokenSpec | None = None
+    # Plain text, so that a task which a later version adds does not make the card unreadable.
+    tasks: tuple[str, ...] = ("chat", "completions")
 
     def checksum(self) -> str:
         """Workers with equal checksums can stand in for each other."""

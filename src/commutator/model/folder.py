@@ -44,6 +44,10 @@ class ModelFolder:
             files[TEMPLATE_FILE] = self._template.encode()
         return files
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.path / name).exists() for name in (TOKENIZER_FILE, *_OTHER_TOKENIZER_FILES))
+
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         text = self._tokenizer_json
@@ -115,7 +119,7 @@ class ModelFolder:
     def _tokenizer_json(self) -> str:
         if (text := self._text(TOKENIZER_FILE)) is not None:
             return text
-        if not any((self.path / name).exists() for name in _OTHER_TOKENIZER_FILES):
+        if not self.has_tokenizer:
             raise SetupError(
                 f"{self.path} has no tokenizer: looked for {TOKENIZER_FILE}, vocab.json with merges.txt, "
                 "tokenizer.model and spiece.model. Copy one from the model's repository."

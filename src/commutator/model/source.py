@@ -1,5 +1,7 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
 
+import glob
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from commutator.protocol.errors import SetupError
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
 # Repositories often hold the same weights again for other runtimes.
 _OTHER_COPIES = ["*/*", "consolidated*"]
+_PART = re.compile(r"-\d{5}-of-\d{5}")
 
 
 @dataclass(frozen=True)
@@ -16,22 +19,33 @@ class ModelSource:
     folder: str
     # The Hub repository that `folder` is a snapshot of.
     repository: str | None = None
+    # The model's file in `folder`, if it is a GGUF. For one in several parts, the first.
+    gguf: str | None = None
 
     @staticmethod
     def find(model: str, revision: str | None = None) -> "ModelSource":
         """Fetches the small files only, so that a wrong model is refused before its weights are downloaded."""
         path = Path(model).expanduser()
+        if path.exists() and revision:
+            raise SetupError(f"--revision is for Hugging Face ids, and {model} is on this machine. Leave it out.")
         if path.is_dir():
-            if revision:
-                raise SetupError(f"--revision is for Hugging Face ids, and {model} is a folder. Leave it out.")
             # Not `resolve`, so that a link gives the model its own name.
             folder = path.resolve() if path.name in ("", "..") else path.absolute()
             return ModelSource(folder.name, str(folder))
+        if is_gguf(model):
+            return _find_gguf(model, path, revision)
         if path.exists():
-            raise SetupError(f"{model} is a file. Pass the folder that holds config.json, or a Hugging Face id.")
+            raise SetupError(
+                f"{model} is a file. Pass the folder that holds config.json, a .gguf or a Hugging Face id."
+            )
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise SetupError(f"There is no folder {model}. Pass a model's folder, or a Hugging Face id.")
         return ModelSource(model, _snapshot(model, revision, _SMALL_FILES, progress=False), model)
+
+    @property
+    def hub_reference(self) -> tuple[str, str | None]:
+        """The model and its revision, for an engine that downloads weights itself."""
+        return (self.repository, Path(self.folder).name) if self.repository else (self.folder, None)
 
     def fetch_weights(self) -> None:
         folder = Path(self.folder)
@@ -44,7 +58,25 @@ class ModelSource:
         raise SetupError(f"{self.name} has no weights: looked for model*.safetensors and pytorch_model*.bin.")
 
 
-def _snapshot(repository: str, revision: str | None, patterns: list[str], *, progress: bool) -> str:
+def is_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf")
+
+
+def _find_gguf(model: str, path: Path, revision: str | None) -> ModelSource:
+    """A file here, or OWNER/REPOSITORY/FILE on the Hub."""
+    if not path.exists() and not model.startswith(("/", ".", "~")) and model.count("/") >= 2:
+        owner, name, file = model.split("/", 2)
+        every_part = _PART.sub("-*", glob.escape(file))
+        path = Path(_snapshot(f"{owner}/{name}", revision, [every_part], progress=True, ignored=[]), file)
+    if not path.is_file():
+        raise SetupError(f"There is no file {model}. Pass a GGUF's path, or OWNER/REPOSITORY/FILE on Hugging Face.")
+    path = path.absolute()
+    return ModelSource(_PART.sub("", path.stem), str(path.parent), gguf=str(path))
+
+
+def _snapshot(
+    repository: str, revision: str | None, patterns: list[str], *, progress: bool, ignored: list[str] = _OTHER_COPIES
+) -> str:
     # Imported here because it is slow to import, and frontends and folders do not need it.
     from huggingface_hub import constants, errors, snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
@@ -53,7 +85,7 @@ def _snapshot(repository: str, revision: str | None, patterns: list[str], *, pro
     if hide:
         disable_progress_bars()
     try:
-        return snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
+        return snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
     except errors.HFValidationError as error:
         raise SetupError(f"{repository!r} is neither a folder nor a Hugging Face id such as `owner/name`.") from error
     except errors.GatedRepoError as error:

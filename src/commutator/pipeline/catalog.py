@@ -151,7 +151,7 @@ class Catalog:
         spec = offer.card.tokens
         migrator = Migrator(offer.pool, self._migration_limit)
         if spec is None:
-            return TextPipeline(migrator)
+            return TextPipeline(offer.card.tasks, migrator)
         files = {}
         for name, digest in spec.files.items():
             content = await self._runtime.store.get_blob(digest)

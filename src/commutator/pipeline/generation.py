@@ -14,7 +14,8 @@ class TokenChance(Struct):
     """In the shape of OpenAI's chat logprobs."""
 
     token: str
-    logprob: float
+    # None for the first token of an echoed prompt.
+    logprob: float | None
     bytes: list[int] | None = None
 
 

@@ -12,7 +12,15 @@ import msgspec
 from commutator.model.card import ModelCard, WorkerDetails
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import GENERATE, KV_EVENTS, TOKEN_BYTES, KvEvents, TextRequest, TokenRequest
+from commutator.protocol.messages import (
+    GENERATE,
+    KV_EVENTS,
+    TEXT_BLOCK_SIZE,
+    TOKEN_BYTES,
+    KvEvents,
+    TextRequest,
+    TokenRequest,
+)
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router, RouterMode
@@ -33,9 +41,9 @@ _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 class WorkerPool:
     def __init__(self, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
-        self._block_size = card.tokens.block_size if card.tokens else 1
+        self._block_size = card.tokens.block_size if card.tokens else TEXT_BLOCK_SIZE
         self.router = Router(mode, self._block_size)
-        self._uses_prefixes = mode is RouterMode.KV and card.tokens is not None
+        self._uses_prefixes = mode is RouterMode.KV
         self._on_change = on_change
         self._connections: dict[int, Connection] = {}
         self._held: dict[Ticket, asyncio.Event] = {}
@@ -78,7 +86,7 @@ class WorkerPool:
 
     def _ticket_for(self, request: TokenRequest | TextRequest) -> Ticket:
         if isinstance(request, TextRequest):
-            return Ticket(0, [])
+            return Ticket(len(request.hashes) * TEXT_BLOCK_SIZE, request.hashes)
         tokens = request.prompt + request.generated
         ticket = Ticket(len(tokens) // TOKEN_BYTES, [])
         if self._uses_prefixes:

@@ -29,14 +29,14 @@ class ChoiceDecoder:
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
         self.token_ids = array("I")
-        self.cached_tokens = 0
+        self.cached_tokens: int | None = None
         self.finished = False
 
     def push(self, output: TokenOutput) -> bool:
         """False when the choice has finished, or the sink wants a pause."""
         token_ids = self.token_ids
         # A resumed request reports its cache hit again, but usage tells of the first.
-        if output.cached_tokens and not token_ids:
+        if output.cached_tokens is not None and self.cached_tokens is None:
             self.cached_tokens = output.cached_tokens
         stops = self._stops
         reason = output.finish_reason

@@ -1,6 +1,7 @@
 """From an OpenAI request to token requests. Only what passes here reaches an engine."""
 
 import asyncio
+import secrets
 from typing import Any
 
 import msgspec
@@ -11,7 +12,6 @@ from commutator.model.tokenizer import Tokenizer
 from commutator.protocol.errors import invalid, unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Sampling, Stopping, TokenRequest, pack_tokens
 from commutator.protocol.openai import (
-    MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
@@ -31,7 +31,6 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
@@ -60,8 +59,6 @@ class Preprocessor:
 
     async def completion_prompts(self, request: CompletionRequest) -> list[bytes]:
         prompts = request.prompts()
-        if len(prompts) * (request.n or 1) > MAX_CHOICES:
-            raise invalid(f"Prompts times `n` may be at most {MAX_CHOICES}. Send several requests.", "prompt")
         return [
             await self._tokenize(prompt, "prompt", add_special_tokens=True)
             if isinstance(prompt, str)
@@ -77,12 +74,14 @@ class Preprocessor:
                 raise unsupported(name, "this model's engine cannot honour it. Leave it out")
         stopping = self._stopping(request, len(prompt) // TOKEN_BYTES)
         self._check_ids(list(request.logit_bias or ()), "logit_bias")
+        schema = request.output_schema
         sampling = Sampling(
             temperature=request.temperature,
             top_p=request.top_p,
             top_k=request.top_k,
             min_p=request.min_p,
-            seed=request.seed,
+            # Some engines can resume structured output only by making the same tokens again.
+            seed=secrets.randbits(31) if schema and request.seed is None else request.seed,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=request.repetition_penalty,
@@ -95,6 +94,7 @@ class Preprocessor:
                 stopping,
                 _for_choice(sampling, choice),
                 logprobs=request.logprob_alternatives,
+                json_schema=schema,
                 salt=request.cache_salt or "",
             )
             for choice in range(request.n or 1)

@@ -1,26 +1,43 @@
-"""The pipeline for engines that take OpenAI chat requests and answer with chunks."""
+"""The pipeline for engines that take OpenAI requests and answer with chunks."""
 
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenLogprobs, Usage
+from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage
 from commutator.pipeline.migration import Migrator
 from commutator.protocol.errors import Fault, RequestError, invalid
-from commutator.protocol.messages import TextRequest
-from commutator.protocol.openai import ChatRequest, CompletionRequest
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import TEXT_BLOCK_SIZE, Task, TextRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
 from commutator.runtime.stream import RemoteStream
 
 
 class _Logprobs(Struct):
+    """A chat's are in `content`. A text completion's are three lists side by side."""
+
     content: list[TokenLogprobs] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float] | None] | None = None
+
+    def entries(self) -> list[TokenLogprobs] | None:
+        if not self.tokens:
+            return self.content
+        tops = self.top_logprobs or repeat(None)
+        return [
+            TokenLogprobs(token, logprob, None, [TokenChance(*other) for other in (top or {}).items()])
+            for token, logprob, top in zip(self.tokens, self.token_logprobs or (), tops, strict=False)
+        ]
 
 
 class _Choice(Struct):
     index: int = 0
     delta: dict[str, Any] | None = None
+    text: str | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
 
@@ -44,17 +61,27 @@ _CHUNKS = msgspec.msgpack.Decoder(_Chunk)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, migrator: Migrator) -> None:
+    def __init__(self, tasks: tuple[str, ...], migrator: Migrator) -> None:
+        self._tasks = tasks
         self._migrator = migrator
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
-        choices = request.n or 1
-        return Generation(
-            choices, partial(self._run, TextRequest(request_id, msgspec.json.encode(request.body)), choices)
-        )
+        # Templates put the tools before the messages.
+        return self._prepare("chat", request, request_id, [request.body.get("tools"), request.messages], 1)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
-        raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
+        if "completions" not in self._tasks:
+            raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
+        prompts = request.prompts()
+        return self._prepare("completions", request, request_id, prompts[0], len(prompts))
+
+    def _prepare(
+        self, task: Task, request: GenerationRequest, request_id: str, prompt: Any, prompts: int
+    ) -> Generation:
+        hashes = extend_block_hashes([], msgspec.json.encode(prompt), TEXT_BLOCK_SIZE, request.cache_salt or "")
+        choices = prompts * (request.n or 1)
+        sent = TextRequest(request_id, msgspec.json.encode(request.body), task, hashes)
+        return Generation(choices, partial(self._run, sent, choices))
 
     async def _run(self, request: TextRequest, choices: int, sink: Sink) -> Usage:
         usage = Usage()
@@ -89,9 +116,9 @@ class TextPipeline(Pipeline):
 
 
 def _as_delta(choice: _Choice) -> Delta:
-    fields = {name: value for name, value in (choice.delta or {}).items() if value is not None and name != "role"}
-    text = fields.pop("content", "")
+    fields = {name: value for name, value in (choice.delta or {}).items() if value not in (None, []) and name != "role"}
+    text = fields.pop("content", choice.text or "")
     if not isinstance(text, str):
         raise RequestError(Fault.INTERNAL, "The engine sent a chunk whose `content` is not text.")
-    logprobs = choice.logprobs.content if choice.logprobs else None
+    logprobs = choice.logprobs.entries() if choice.logprobs else None
     return Delta(choice.index, text, choice.finish_reason or None, logprobs, fields or None)

@@ -42,7 +42,7 @@ class TokenPipeline(Pipeline):
             return Usage(
                 prompt_tokens=sum(choice.prompt_length for choice in choices[firsts]),
                 completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
-                cached_tokens=sum(decoder.cached_tokens for decoder in decoders[firsts]),
+                cached_tokens=sum(decoder.cached_tokens or 0 for decoder in decoders[firsts]),
             )
 
         return Generation(len(choices), run)

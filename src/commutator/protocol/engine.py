@@ -6,14 +6,17 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from commutator.protocol.messages import TextRequest, TokenOutput, TokenRequest
+from commutator.protocol.messages import Task, TextRequest, TokenOutput, TokenRequest
 
 RequestT = TypeVar("RequestT")
 OutputT = TypeVar("OutputT")
 
 
 class KvSink(Protocol):
-    """Where an engine reports its KV cache, in the hashes of `commutator.protocol.hashing`."""
+    """Where an engine reports its KV cache, in the hashes of `commutator.protocol.hashing`.
+
+    Until its first report, an engine is taken to hold what it was sent most recently.
+    """
 
     def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None:
         """Call it after every step, changes or none: it also shows that the engine is not stuck."""
@@ -30,10 +33,25 @@ class EngineLimits:
     # How many requests each rank works on at once.
     max_requests: int | None = None
     ranks: int = 1
+    # The size of each rank's KV cache.
+    cache_tokens: int | None = None
 
 
 class Engine(ABC, Generic[RequestT, OutputT]):
     limits = EngineLimits()
+    tasks: tuple[Task, ...] = ("chat", "completions")
+    # True for a server that someone else runs: when it dies, `start` is called again to wait for it.
+    comes_back = False
+
+    async def start(self) -> None:
+        """Returns when the engine can take requests, and `limits` holds."""
+
+    async def last_words(self) -> str:
+        """What a dead engine's own log says. It may take a moment, so it is asked after the requests have moved."""
+        return ""
+
+    async def close(self) -> None:
+        """Called once, at the very end."""
 
     @abstractmethod
     def generate(self, request: RequestT) -> AsyncGenerator[OutputT, None]:

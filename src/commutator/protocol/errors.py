@@ -60,6 +60,11 @@ def unsupported(param: str, reason: str) -> RequestError:
     return invalid(f"`{param}` is not supported: {reason}.", param, "unsupported_parameter")
 
 
+def engine_lost(cause: str) -> RequestError:
+    """The request is not at fault, as far as anyone knows, and may go on elsewhere."""
+    return RequestError(Fault.UNAVAILABLE, cause, code=LOST)
+
+
 def missing_extra(purpose: str, extra: str) -> SetupError:
     return SetupError(
         f"{purpose} needs the `{extra}` extra. In a checkout of commutator, run:\n"

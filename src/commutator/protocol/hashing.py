@@ -9,14 +9,21 @@ from commutator.protocol.messages import TOKEN_BYTES, MediaSpan, TokenIds
 
 
 def extend_block_hashes(
-    hashes: list[int], tokens: "bytes | TokenIds", block_size: int, salt: str = "", media: Sequence[MediaSpan] = ()
+    hashes: list[int],
+    tokens: "bytes | TokenIds",
+    block_size: int,
+    salt: str = "",
+    media: Sequence[MediaSpan] = (),
+    *,
+    parent: int | None = None,
 ) -> list[int]:
     """Append the hash of each full block of `tokens` that `hashes` does not cover yet, and return `hashes`.
 
-    Each hash is seeded with the one before, so it stands for the whole prefix.
+    Each hash is seeded with the one before, so it stands for the whole prefix. `parent` is for tokens that follow one.
     """
     block_bytes = block_size * TOKEN_BYTES
-    parent = hashes[-1] if hashes else xxh3_64_intdigest(salt.encode())
+    if parent is None:
+        parent = hashes[-1] if hashes else xxh3_64_intdigest(salt.encode())
     covered = len(hashes) * block_size
     packed = tokens[covered * TOKEN_BYTES :] if isinstance(tokens, bytes) else tokens[covered:].tobytes()
     for start in range(0, len(packed) - block_bytes + 1, block_bytes):

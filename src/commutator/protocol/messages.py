@@ -9,7 +9,10 @@ from msgspec import Struct
 TokenIds: TypeAlias = "array[int]"
 FinishReason: TypeAlias = Literal["stop", "length"]
 
+Task: TypeAlias = Literal["chat", "completions", "embeddings"]
+
 TOKEN_BYTES = 4
+TEXT_BLOCK_SIZE = 32
 
 # The methods that a worker serves.
 GENERATE = "generate"
@@ -73,6 +76,8 @@ class TokenRequest(Struct, omit_defaults=True):
     generated: bytes = b""
     # How many alternatives to report beside each token's own log-probability; None reports nothing.
     logprobs: int | None = None
+    # A JSON Schema, as JSON, that the whole output must fit.
+    json_schema: str | None = None
     salt: str = ""
     media: tuple[MediaSpan, ...] = ()
     rank: int = 0
@@ -93,18 +98,21 @@ class TokenOutput(Struct, omit_defaults=True, gc=False):
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[Logprobs] | None = None
-    # Prompt tokens that came from the KV cache; on the first output only.
+    # Prompt tokens that came from the KV cache; on one output only.
     cached_tokens: int | None = None
 
 
 class TextRequest(Struct):
-    """For an engine that does its own templating and tokenizing: an OpenAI chat request as JSON.
+    """For an engine that does its own templating and tokenizing: an OpenAI request as JSON.
 
-    Its outputs are `chat.completion.chunk` objects.
+    Its outputs are the chunks of OpenAI's streamed response.
     """
 
     id: str
     body: bytes
+    task: Task = "chat"
+    # Of the prompt's text, in blocks of TEXT_BLOCK_SIZE, with four bytes standing for a token.
+    hashes: list[int] = []
 
 
 class KvEvents(Struct, omit_defaults=True):

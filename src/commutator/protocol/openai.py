@@ -11,6 +11,7 @@ from commutator.protocol.errors import invalid, unsupported
 MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+ANY_JSON_OBJECT = '{"type":"object"}'
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 _Positive = Annotated[int, Meta(ge=1, le=1 << 31)]
@@ -34,6 +35,15 @@ class Nvext(Struct):
     min_tokens: _Count | None = None
 
 
+class NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: str
+    json_schema: NamedSchema | None = None
+
+
 class GenerationRequest(Struct, kw_only=True, dict=True):
     """The options that chat and text completions share."""
 
@@ -55,6 +65,7 @@ class GenerationRequest(Struct, kw_only=True, dict=True):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
     cache_salt: str | None = None
     nvext: Nvext | None = None
 
@@ -82,6 +93,19 @@ class GenerationRequest(Struct, kw_only=True, dict=True):
     @property
     def logprob_alternatives(self) -> int | None:
         raise NotImplementedError
+
+    @property
+    def output_schema(self) -> str | None:
+        match self.response_format:
+            case None | ResponseFormat("text"):
+                return None
+            case ResponseFormat("json_object"):
+                return ANY_JSON_OBJECT
+            case ResponseFormat("json_schema", NamedSchema(dict() as schema)):
+                return msgspec.json.encode(schema).decode()
+            case ResponseFormat("json_schema"):
+                raise invalid("`response_format` needs `json_schema.schema`, a JSON Schema.", "response_format")
+        raise unsupported("response_format", "its `type` must be text, json_object or json_schema")
 
 
 def _explain(problem: str) -> Exception:
@@ -119,6 +143,12 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return None if self.logprobs is False else self.logprobs
 
     def prompts(self) -> list[str | list[int]]:
+        prompts = self._split_prompts()
+        if len(prompts) * (self.n or 1) > MAX_CHOICES:
+            raise invalid(f"Prompts times `n` may be at most {MAX_CHOICES}. Send several requests.", "prompt")
+        return prompts
+
+    def _split_prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
             return [self.prompt]
         token_ids = [item for item in self.prompt if isinstance(item, int)]

@@ -9,33 +9,51 @@ from typing import Any
 
 import msgspec
 
+from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
-from commutator.protocol.messages import Stopping, TextRequest, TokenOutput, TokenRequest, pack_tokens
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import TEXT_BLOCK_SIZE, Stopping, TextRequest, TokenOutput, TokenRequest, pack_tokens
 from commutator.worker.kv_publisher import KvPublisher
 
 # Beyond what the engine works on at once. Several frontends, or one that ignores load, can send more than that.
 MAX_QUEUED_REQUESTS = 1024
 # For an engine that states no limit of its own.
 _ASSUMED_MAX_REQUESTS = 8192
+_ASSUMED_CACHE_TOKENS = 1 << 19
 _FAILURES_BEFORE_PROBE = 5
 _CHECK_S = 0.25
 _PROBE_ID = "health-probe"
 
 
 class Activity:
-    def __init__(self, engine: Engine[Any, Any], model_name: str, kv: KvPublisher | None = None) -> None:
+    def __init__(self, engine: Engine[Any, Any], spec: EngineSpec, kv: KvPublisher | None = None) -> None:
         self.engine = engine
-        self.model_name = model_name
-        self.kv = kv or KvPublisher(engine.limits.ranks)
+        self.spec = spec
+        self._given_kv = kv
+        self.kv = kv or KvPublisher()
         self.serving = False
         self.in_flight = 0
         self.outputs = 0
         self.tokens = 0
         self.outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "cancelled", "refused", "failed"), 0))
         self._failures_in_a_row = 0
-        limits = engine.limits
-        self._max_in_flight = (limits.max_requests or _ASSUMED_MAX_REQUESTS) * limits.ranks + MAX_QUEUED_REQUESTS
+
+    async def start(self) -> None:
+        await self.engine.start()
+        self.kv = self._given_kv or KvPublisher(self.engine.limits.ranks)
+        self._failures_in_a_row = 0
+
+    @property
+    def block_size(self) -> int:
+        if isinstance(self.engine, TextEngine):
+            return TEXT_BLOCK_SIZE
+        return self.engine.limits.block_size or self.spec.block_size
+
+    @property
+    def _max_in_flight(self) -> int:
+        limits = self.engine.limits
+        return (limits.max_requests or _ASSUMED_MAX_REQUESTS) * limits.ranks + MAX_QUEUED_REQUESTS
 
     async def generate(self, request: TokenRequest | TextRequest) -> AsyncGenerator[Any, None]:
         # A request that is half answered was admitted once already.
@@ -43,14 +61,19 @@ class Activity:
             self.outcomes["refused"] += 1
             raise RequestError(Fault.OVERLOADED, "The worker's queue is full. Try again later.")
         outcome = "cancelled"
+        answer: list[int] | None = None
         self.in_flight += 1
         try:
             async with aclosing(self.engine.generate(request)) as outputs:
                 async for output in outputs:
                     self.outputs += 1
                     self._failures_in_a_row = 0
+                    if answer is None:
+                        answer = []
+                        self._guess_cache(request, answer)
                     if isinstance(output, TokenOutput):
                         self.tokens += len(output.token_ids)
+                        answer += output.token_ids
                     yield output
             outcome = "ok"
         except Exception as error:
@@ -60,6 +83,18 @@ class Activity:
         finally:
             self.in_flight -= 1
             self.outcomes[outcome] += 1
+            if answer:
+                self._guess_cache(request, answer)
+
+    def _guess_cache(self, request: TokenRequest | TextRequest, answer: list[int]) -> None:
+        if self.kv.guessing:
+            capacity = (self.engine.limits.cache_tokens or _ASSUMED_CACHE_TOKENS) // self.block_size
+            if isinstance(request, TextRequest):
+                self.kv.guess(request.hashes, capacity)
+            else:
+                tokens = request.prompt + request.generated + pack_tokens(answer)
+                hashes = extend_block_hashes([], tokens, self.block_size, request.salt, request.media)
+                self.kv.guess(hashes, capacity, request.rank)
 
     async def watch(self, stuck_s: float) -> None:
         """Raises once the engine is stuck or fails everything.
@@ -72,7 +107,7 @@ class Activity:
             if not self.in_flight or progress != self._progress():
                 progress, progress_s = self._progress(), time.monotonic()
             if self._failures_in_a_row >= _FAILURES_BEFORE_PROBE or time.monotonic() - progress_s > stuck_s / 2:
-                problem = await self._probe(stuck_s)
+                problem = await self.probe(stuck_s)
                 if problem and progress == self._progress():
                     raise SetupError(problem)
                 self._failures_in_a_row = 0
@@ -82,10 +117,11 @@ class Activity:
         # An engine reports its cache after each step, so a long prefill counts though it has no output yet.
         return self.outputs + self.kv.updates
 
-    async def _probe(self, stuck_s: float) -> str | None:
+    async def probe(self, stuck_s: float) -> str | None:
+        """What is wrong with the engine, if anything."""
         request: TokenRequest | TextRequest = TokenRequest(_PROBE_ID, pack_tokens([0]), Stopping(max_tokens=1))
         if isinstance(self.engine, TextEngine):
-            body = {"model": self.model_name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+            body = {"model": self.spec.model_name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
             request = TextRequest(_PROBE_ID, msgspec.json.encode(body))
         deadline = asyncio.timeout(stuck_s / 2)
         try:

@@ -1,6 +1,7 @@
 """Numbers an engine's KV events and hands them to routers."""
 
 import secrets
+from collections import OrderedDict
 from collections.abc import AsyncGenerator
 
 from commutator.protocol.channel import Channel
@@ -28,13 +29,37 @@ class KvPublisher:
         self._ranks = [_Rank(rank) for rank in range(ranks)]
         self._subscribers: set[Channel[KvEvents]] = set()
         self.updates = 0
+        # Each rank's guessed blocks, least recently used first.
+        self._guesses: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(ranks)]
+
+    @property
+    def guessing(self) -> bool:
+        return not self.updates
 
     @property
     def cached_blocks(self) -> int:
         return sum(len(state.hashes) for state in self._ranks)
 
     def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None:
+        if self.guessing:
+            for guessed_rank, guesses in enumerate(self._guesses):
+                if guesses:
+                    self.clear(guessed_rank)
         self.updates += 1
+        self._change(stored, removed, rank)
+
+    def guess(self, hashes: list[int], capacity_blocks: int, rank: int = 0) -> None:
+        """For an engine that reports nothing: it has just computed these blocks, and keeps the most recent ones."""
+        guesses = self._guesses[rank]
+        hashes = hashes[:capacity_blocks]
+        stored = [block_hash for block_hash in hashes if block_hash not in guesses]
+        # Last block first, so that a prefix outlasts what follows it.
+        for block_hash in reversed(hashes):
+            guesses[block_hash] = None
+            guesses.move_to_end(block_hash)
+        self._change(stored, [guesses.popitem(last=False)[0] for _ in range(len(guesses) - capacity_blocks)], rank)
+
+    def _change(self, stored: list[int], removed: list[int], rank: int) -> None:
         if stored or removed:
             state = self._ranks[rank]
             state.sequence += 1
@@ -43,6 +68,7 @@ class KvPublisher:
             self._publish(KvEvents(state.epoch, state.sequence, rank, stored=stored, removed=removed))
 
     def clear(self, rank: int = 0) -> None:
+        self._guesses[rank].clear()
         self._ranks[rank] = _Rank(rank)
         self._publish(self._ranks[rank].snapshot())
 

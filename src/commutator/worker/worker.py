@@ -1,21 +1,25 @@
 """Puts any engine on the network, with the card that frontends need to use it."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 
-from commutator.engines.spec import EngineSpec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.protocol.engine import TextEngine
-from commutator.protocol.errors import LOST, Fault, RequestError
+from commutator.protocol.errors import SetupError, engine_lost
 from commutator.protocol.messages import GENERATE, KV_EVENTS, TextRequest, TokenRequest
 from commutator.runtime.address import Endpoint
 from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
 from commutator.worker.activity import Activity
+
+log = logging.getLogger(__name__)
+
+_RETRY_ENGINE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,38 @@ class Timeouts:
 
 
 async def serve_engine(
-    runtime: Runtime,
-    endpoint: Endpoint,
-    activity: Activity,
-    spec: EngineSpec,
-    timeouts: Timeouts,
-    on_ready: Callable[[], object],
+    runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
 ) -> None:
-    """Serve until cancelled, then let the requests in flight finish. Raises the engine's error if it dies."""
+    """Serve until cancelled, then let the requests in flight finish. Raises the engine's error if it dies for good."""
+    try:
+        await activity.start()
+        while True:
+            try:
+                await _serve_one_life(runtime, endpoint, activity, timeouts, on_ready)
+            except SetupError as error:
+                if not activity.engine.comes_back:
+                    raise SetupError(f"{error} {await activity.engine.last_words()}".strip()) from error
+                log.warning("%s\nThis worker takes no requests until the engine works again.", error)
+            await _wait_for_return(activity, timeouts.stuck_s)
+            log.info("The engine works again.")
+    finally:
+        await activity.engine.close()
+
+
+async def _wait_for_return(activity: Activity, stuck_s: float) -> None:
+    """An engine can pass its own health check and still fail every request."""
+    while True:
+        await asyncio.sleep(_RETRY_ENGINE_S)
+        await activity.start()
+        if await activity.probe(stuck_s) is None:
+            return
+
+
+async def _serve_one_life(
+    runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
+) -> None:
     limits = activity.engine.limits
-    card = await _publish_card(runtime, activity, spec)
+    card = await _publish_card(runtime, activity)
     methods = {
         GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
         KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
@@ -58,9 +84,7 @@ async def serve_engine(
         activity.serving = False
         try:
             if any(task.done() for task in life):
-                await runtime.drain(
-                    instance, 0, RequestError(Fault.UNAVAILABLE, "The worker's engine died.", code=LOST)
-                )
+                await runtime.drain(instance, 0, engine_lost("The worker's engine died."))
             else:
                 await runtime.drain(instance, timeouts.drain_s)
         finally:
@@ -68,13 +92,12 @@ async def serve_engine(
                 task.cancel()
 
 
-async def _publish_card(runtime: Runtime, activity: Activity, spec: EngineSpec) -> ModelCard:
-    if isinstance(activity.engine, TextEngine):
-        return ModelCard(CARD_VERSION, spec.model_name)
+async def _publish_card(runtime: Runtime, activity: Activity) -> ModelCard:
+    engine, spec = activity.engine, activity.spec
+    if isinstance(engine, TextEngine):
+        return ModelCard(CARD_VERSION, spec.model_name, None, engine.tasks)
     for content in spec.folder.files.values():
         await runtime.store.put_blob(digest_of(content), content)
-    limits = activity.engine.limits
-    tokens = spec.folder.token_spec(
-        limits.context_length or spec.folder.context_length(spec.context_length), limits.block_size or spec.block_size
-    )
-    return ModelCard(CARD_VERSION, spec.model_name, tokens)
+    context_length = engine.limits.context_length or spec.folder.context_length(spec.context_length)
+    tokens = spec.folder.token_spec(context_length, activity.block_size)
+    return ModelCard(CARD_VERSION, spec.model_name, tokens, engine.tasks)

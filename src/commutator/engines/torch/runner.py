@@ -18,6 +18,8 @@ class TorchRunner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
 
     def check(self, request: TokenRequest) -> None:
+        if request.json_schema:
+            raise unsupported("response_format", "the built-in engine cannot honour it")
         if request.media:
             raise unsupported("media", "this worker has no source of embeddings")
 

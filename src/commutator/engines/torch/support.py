@@ -13,7 +13,7 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "opt")
 # `longrope` changes the encoding of earlier positions once a sequence grows long, which a cache cannot follow.
 # `dynamic` does so only past the model's context length.
 _ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3")
-USE_VLLM = "That is a job for out=vllm, which this version does not have yet."
+USE_VLLM = "Use out=vllm."
 
 
 def parse_options(spec: EngineSpec) -> argparse.Namespace:
@@ -31,8 +31,7 @@ def prepare(spec: EngineSpec) -> None:
         raise SetupError(f"{spec.folder.path} has no config.json. Pass the folder of a transformers model.")
     if reason := _refusal(spec.folder):
         raise SetupError(f"The built-in engine cannot run {spec.model_name}: {reason}. {USE_VLLM}")
-    assert spec.source is not None
-    spec.source.fetch_weights()
+    spec.model.fetch_weights()
 
 
 def _refusal(folder: ModelFolder) -> str | None:

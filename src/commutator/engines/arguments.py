@@ -1,0 +1,85 @@
+"""Joins a user's engine arguments to our defaults, so that the user's always win."""
+
+import json
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from commutator.protocol.errors import SetupError
+from commutator.protocol.text import encoding_of
+
+
+class Style(Enum):
+    """How an engine spells its flags."""
+
+    PLAIN = auto()
+    # `--no-flag` switches one off.
+    NEGATING = auto()
+    UNDERSCORES = auto()
+
+
+def _normal(flag: str) -> str:
+    """vLLM also takes `--config.key value`, and most parsers take either separator."""
+    return flag.partition("=")[0].partition(".")[0].replace("_", "-").lstrip("-").removeprefix("no-")
+
+
+class Arguments:
+    """Flags are named without their dashes, with `|` between the spellings of one."""
+
+    def __init__(self, given: Sequence[str]) -> None:
+        self._given = given
+
+    def _places(self, names: str) -> list[int]:
+        spellings = set(map(_normal, names.split("|")))
+        return [place for place, word in enumerate(self._given) if word.startswith("-") and _normal(word) in spellings]
+
+    def has(self, names: str) -> bool:
+        return bool(self._places(names))
+
+    def value(self, names: str) -> str | None:
+        for place in reversed(self._places(names)):
+            _, equals, value = self._given[place].partition("=")
+            return value if equals else next(iter(self._given[place + 1 :]), None)
+        return None
+
+    def number(self, names: str) -> int | None:
+        value = self.value(names)
+        if value is not None and not value.removeprefix("-").isdecimal():
+            raise SetupError(f"The engine's --{names.partition('|')[0]} must be a whole number, not {value!r}.")
+        return None if value is None else int(value)
+
+    def over(self, defaults: Mapping[str, Any], style: Style = Style.PLAIN) -> list[str]:
+        """Those defaults that the user did not give, then the user's. Some parsers refuse a flag that comes twice."""
+        words = []
+        for names, value in defaults.items():
+            if value is None or self.has(names):
+                continue
+            name = names.partition("|")[0].lstrip("-")
+            name = name.replace("-", "_") if style is Style.UNDERSCORES else name.replace("_", "-")
+            if value is not False:
+                values = [] if value is True else value if isinstance(value, list) else [value]
+                words += [f"--{name}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
+            elif style is Style.NEGATING:
+                words.append(f"--no-{name}")
+        return [*words, *self._given]
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """The file of `--extra-engine-args`."""
+    example = 'Write one JSON object, such as {"max_num_seqs": 64}.'
+    try:
+        content = path.read_bytes()
+        options = json.loads(content.decode(encoding_of(content)))
+    except OSError as error:
+        raise SetupError(f"Cannot read --extra-engine-args {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise SetupError(f"{path} is not UTF-8. Save it as UTF-8.") from error
+    except json.JSONDecodeError as error:
+        hint = "Save it as UTF-8." if b"\0" in content else example
+        raise SetupError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. {hint}") from error
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{path} is nested too deeply, or holds too long a number. {example}") from error
+    if not isinstance(options, dict):
+        raise SetupError(f"{path} does not hold an object. {example}")
+    return options

@@ -1,0 +1,176 @@
+"""Translates vLLM's and SGLang's KV events into our block hashes. Their own hashes serve only as names."""
+
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from commutator.protocol.engine import KvSink
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import TOKEN_BYTES, TokenRequest, pack_tokens
+
+log = logging.getLogger(__name__)
+
+_RECENT_REQUESTS = 256
+
+
+class _Removed(Struct, kw_only=True):
+    block_hashes: list[int | bytes]
+    medium: str | None = None
+    group_idx: int | None = None
+
+
+class _Stored(_Removed, kw_only=True):
+    parent_block_hash: int | bytes | None = None
+    token_ids: list[Any]
+    lora_id: Any = None
+    lora_name: Any = None
+    # SGLang names the salt. vLLM lists it among the first block's extra keys.
+    cache_salt: str | None = None
+    extra_keys: Any = None
+
+
+# The order of the fields in the releases that send arrays. Later ones differ between engines, or were added by plugins.
+_POSITIONS = {
+    "BlockStored": ("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
+    "BlockRemoved": ("block_hashes", "medium"),
+}
+
+
+@dataclass(slots=True)
+class _Block:
+    # Our hash of it, after those of any ancestors that we never saw stored. They are taken to last as long as it does.
+    hashes: list[int]
+    # A block can be in several memories and groups of layers at once.
+    places: set[tuple[str | None, int | None]]
+
+
+class KvTranslator:
+    """One rank's events. No message makes it raise."""
+
+    def __init__(self, kv: KvSink, rank: int, block_size: int) -> None:
+        self._kv = kv
+        self._rank = rank
+        self._block_size = block_size
+        self._blocks: dict[int | bytes, _Block] = {}
+        self._holds: Counter[int] = Counter()
+        # Whether each hash that this batch touched was held before it.
+        self._before: dict[int, bool] = {}
+        self._next_sequence: int | None = None
+        self._recent: deque[TokenRequest] = deque(maxlen=_RECENT_REQUESTS)
+        self._complained = False
+
+    def expect(self, request: TokenRequest) -> None:
+        """Call with each request sent to this rank."""
+        self._recent.appendleft(request)
+
+    def receive(self, frames: list[bytes]) -> None:
+        """A message is a topic, a sequence number and a batch."""
+        try:
+            self._count(int.from_bytes(frames[1], "big"))
+            batch = msgspec.msgpack.decode(frames[2])
+            events = list(batch["events"] if isinstance(batch, dict) else batch[1])
+        except Exception as error:
+            self._complain(error)
+            return
+        for event in events:
+            try:
+                self._apply(event)
+            except Exception as error:
+                self._complain(error)
+        before, self._before = self._before, {}
+        stored = [block for block, held in before.items() if not held and block in self._holds]
+        removed = [block for block, held in before.items() if held and block not in self._holds]
+        if stored or removed:
+            self._kv.update(stored, removed, self._rank)
+
+    def _count(self, sequence: int) -> None:
+        if self._next_sequence not in (None, sequence):
+            log.warning("KV events of the engine were lost, or it restarted. Its cache is learned anew.")
+            self._clear()
+        self._next_sequence = sequence + 1
+
+    def _apply(self, event: Any) -> None:
+        if isinstance(event, list):
+            event = dict(zip(("type", *_POSITIONS.get(event[0], ())), event, strict=False))
+        match event["type"]:
+            case "BlockStored":
+                self._store(msgspec.convert(event, _Stored))
+            case "BlockRemoved":
+                self._remove(msgspec.convert(event, _Removed))
+            case "AllBlocksCleared":
+                self._clear()
+
+    def _store(self, event: _Stored) -> None:
+        if event.lora_id or event.lora_name:
+            return
+        place = (event.medium, event.group_idx)
+        for name, hashes in zip(event.block_hashes, self._translate(event), strict=False):
+            if name not in self._blocks:
+                self._blocks[name] = _Block(hashes, set())
+                self._hold(hashes, 1)
+        for name in event.block_hashes:
+            if block := self._blocks.get(name):
+                block.places.add(place)
+
+    def _translate(self, event: _Stored) -> list[list[int]]:
+        """Nothing for a part of a block, or for a sliding window's blocks with gaps between them."""
+        if not event.block_hashes or len(event.token_ids) != len(event.block_hashes) * self._block_size:
+            return []
+        # With speculative decoding, SGLang keys its cache by each token and the next.
+        tokens = pack_tokens(token[0] if isinstance(token, list) else token for token in event.token_ids)
+        unseen: list[int] = []
+        parent = None
+        if event.parent_block_hash in self._blocks:
+            parent = self._blocks[event.parent_block_hash].hashes[-1]
+        elif event.parent_block_hash is not None:
+            if not (unseen := self._ancestors_of(tokens)):
+                return []
+            parent = unseen[-1]
+        first, *others = extend_block_hashes([], tokens, self._block_size, _salt_of(event), parent=parent)
+        return [[*unseen, first], *([block] for block in others)]
+
+    def _ancestors_of(self, tokens: bytes) -> list[int]:
+        """An engine announces a block once. One that was cached before we listened is found in a request of ours."""
+        block_bytes = self._block_size * TOKEN_BYTES
+        for request in self._recent:
+            start = request.prompt.find(tokens, block_bytes)
+            while start > 0 and start % block_bytes:
+                start = request.prompt.find(tokens, start + block_bytes - start % block_bytes)
+            if start > 0:
+                return extend_block_hashes([], request.prompt[:start], self._block_size, request.salt)
+        return []
+
+    def _remove(self, event: _Removed) -> None:
+        for name in event.block_hashes:
+            if block := self._blocks.get(name):
+                block.places.discard((event.medium, event.group_idx))
+                if not block.places or event.medium is None:
+                    self._hold(self._blocks.pop(name).hashes, -1)
+
+    def _clear(self) -> None:
+        self._blocks.clear()
+        self._holds.clear()
+        self._before.clear()
+        self._kv.clear(self._rank)
+
+    def _hold(self, hashes: list[int], change: int) -> None:
+        for block in hashes:
+            self._before.setdefault(block, block in self._holds)
+            self._holds[block] += change
+            if not self._holds[block]:
+                del self._holds[block]
+
+    def _complain(self, error: Exception) -> None:
+        if not self._complained:
+            self._complained = True
+            log.warning("Skipping KV events that cannot be read, which makes routing less exact: %r", error)
+
+
+def _salt_of(event: _Stored) -> str:
+    if event.extra_keys and event.extra_keys[0]:
+        return next((key for key in event.extra_keys[0] if isinstance(key, str)), "")
+    return event.cache_salt or ""

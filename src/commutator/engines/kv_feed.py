@@ -1,0 +1,56 @@
+"""Listens to an engine's KV events over ZeroMQ."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+import zmq
+import zmq.asyncio
+
+from commutator.engines.kv_events import KvTranslator
+from commutator.protocol.engine import KvSink
+from commutator.protocol.messages import TokenRequest
+
+log = logging.getLogger(__name__)
+
+_WILDCARDS = ("*", "0.0.0.0", "[::]")
+_MAX_UNREAD_BATCHES = 100_000
+
+
+class KvFeed:
+    def __init__(self, host: str = "127.0.0.1") -> None:
+        self._host = host
+        self._translators: dict[int, KvTranslator] = {}
+
+    def expect(self, request: TokenRequest) -> None:
+        if translator := self._translators.get(request.rank):
+            translator.expect(request)
+
+    async def follow(self, kv: KvSink, endpoints: Mapping[int, str], block_size: int | None) -> None:
+        """Until cancelled. `endpoints` gives the address that each rank's publisher is bound to."""
+        if not endpoints or not block_size:
+            log.info("The engine sends no KV events, so requests are routed by what it was sent before.")
+            return
+        self._translators = {rank: KvTranslator(kv, rank, block_size) for rank in endpoints}
+        with zmq.asyncio.Context() as context:
+            await asyncio.gather(
+                *(self._listen(context, endpoints[rank], translator) for rank, translator in self._translators.items())
+            )
+
+    async def _listen(self, context: zmq.asyncio.Context, endpoint: str, translator: KvTranslator) -> None:
+        for wildcard in _WILDCARDS:
+            endpoint = endpoint.replace(f"tcp://{wildcard}:", f"tcp://{self._host}:")
+        with context.socket(zmq.SUB) as socket:
+            socket.linger = 0
+            socket.ipv6 = "[" in endpoint
+            socket.rcvhwm = _MAX_UNREAD_BATCHES
+            socket.subscribe(b"")
+            try:
+                socket.connect(endpoint)
+            except zmq.ZMQError as error:
+                log.warning("Cannot listen to KV events at %s: %s. Routing goes by past requests.", endpoint, error)
+                return
+            while True:
+                translator.receive(await socket.recv_multipart())
+                # A socket with a backlog would otherwise never let other tasks run.
+                await asyncio.sleep(0)

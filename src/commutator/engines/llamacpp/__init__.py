@@ -1,0 +1,1 @@
+"""`out=llamacpp`: llama.cpp's server, on token ids."""

@@ -1,0 +1,66 @@
+"""Starts `llama-server`."""
+
+import logging
+import os
+import secrets
+from typing import Any
+
+from commutator.engines.arguments import Arguments
+from commutator.engines.llamacpp.engine import LlamaCpp
+from commutator.engines.openai_server import OpenAiServer
+from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
+from commutator.engines.spec import EngineSpec
+from commutator.model.gguf_folder import folder_for_gguf
+from commutator.protocol.engine import Engine
+from commutator.protocol.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+_PROGRAM = "llama-server"
+_ADVICE = "Install llama.cpp, such as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`."
+_SLOTS = 4
+# Each slot's cache is allocated whole at the start, and most models' own limit would take tens of gigabytes.
+_DEFAULT_CONTEXT = 8192
+_CONTEXT_FLAG = "ctx-size|c"
+
+
+def prepare(spec: EngineSpec) -> None:
+    if spec.model.gguf is None:
+        raise SetupError("out=llamacpp needs a .gguf file. llama.cpp's convert_hf_to_gguf.py makes one from a folder.")
+    find_program(_PROGRAM, _ADVICE)
+    folder_for_gguf(spec.model.gguf)
+    longest = spec.folder.context_length(spec.context_length)
+    if longest > _context(spec) and not Arguments(spec.arguments).has(_CONTEXT_FLAG):
+        log.info(
+            "Serving %d of this model's %d tokens of context. --context-length sets more.", _context(spec), longest
+        )
+    if spec.folder.has_tokenizer:
+        spec.folder.check()
+    else:
+        log.warning("This GGUF's kind of tokenizer is not known here, so llama.cpp is used as a text engine.")
+
+
+def _context(spec: EngineSpec) -> int:
+    return spec.context_length or min(spec.folder.context_length(None), _DEFAULT_CONTEXT)
+
+
+def load(spec: EngineSpec) -> Engine[Any, Any]:
+    given = Arguments(spec.arguments)
+    port, address = choose_address(given)
+    slots = given.number("parallel|np") or _SLOTS
+    defaults = {
+        "model|m": spec.model.gguf,
+        "host": LOOPBACK,
+        "port": port,
+        "parallel|np": slots,
+        _CONTEXT_FLAG: max(1, slots) * _context(spec),
+        "threads|t": os.environ.get("OMP_NUM_THREADS"),
+        "log-verbosity|verbosity|lv|verbose|v": 2,
+    }
+    # It lets any web page call it, so even on loopback it gets a key.
+    api_key = (given.value("api-key") or os.environ.get("LLAMA_API_KEY") or secrets.token_hex(16)).partition(",")[0]
+    command = [find_program(_PROGRAM, _ADVICE), *given.over(defaults)]
+    process = ServerProcess(_PROGRAM, command, {"LLAMA_API_KEY": os.environ.get("LLAMA_API_KEY", api_key)})
+    if spec.folder.has_tokenizer:
+        return LlamaCpp(f"http://{address}", process, api_key, spec.folder.tokenizer, spec.context_length)
+    return OpenAiServer(f"http://{address}", process, api_key)

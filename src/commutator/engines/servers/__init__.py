@@ -1,0 +1,1 @@
+"""What the adapters for engines in other processes share."""

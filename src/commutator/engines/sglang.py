@@ -1,0 +1,199 @@
+"""`out=sglang`: starts SGLang's server, and uses its native `/generate` route, on token ids.
+
+Its in-process engine is avoided, because that takes over SIGTERM and kills its whole process when a child fails.
+"""
+
+import json
+import secrets
+import sys
+import tempfile
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from msgspec import Struct, field
+
+from commutator.engines.arguments import Arguments
+from commutator.engines.kv_feed import KvFeed
+from commutator.engines.resume import PromptEngine
+from commutator.engines.servers.http import DONE, HttpEngine, cut_short, decode, error_from
+from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address
+from commutator.engines.spec import EngineSpec
+from commutator.engines.vllm.options import nucleus
+from commutator.protocol.engine import EngineLimits, KvSink
+from commutator.protocol.errors import RequestError, engine_lost
+from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, unpack_tokens
+
+_OTHER_SPLITS = "pp-size|pipeline-parallel-size|dp-size|data-parallel-size|dp|pp"
+
+
+class _Scheduler(Struct):
+    effective_max_running_requests_per_dp: int | None = None
+
+
+class _ServerInfo(Struct):
+    max_req_input_len: int
+    max_total_num_tokens: int | None = None
+    page_size: int | None = None
+    dcp_size: int | None = None
+    dp_size: int | None = None
+    attn_dp_size: int | None = None
+    incremental_streaming_output: bool = False
+    kv_events_config: str | None = None
+    internal_states: list[_Scheduler] = []
+
+
+class _Meta(Struct):
+    finish_reason: dict[str, Any] | None = None
+    cached_tokens: int | None = None
+    # Each entry starts with a log-probability and a token id.
+    output_token_logprobs: list[list[Any]] | None = None
+    output_top_logprobs: list[list[list[Any]] | None] | None = None
+
+
+class _Message(Struct):
+    output_ids: list[int] = []
+    meta_info: _Meta = field(default_factory=_Meta)
+    error: Any = None
+
+
+def load(spec: EngineSpec) -> "Sglang":
+    given = Arguments(spec.arguments)
+    port, address = choose_address(given)
+    # KV events hold prompts, so their sockets are in a folder that only this user can open.
+    sockets = tempfile.TemporaryDirectory(prefix="commutator-")
+    model, revision = spec.model.hub_reference
+    defaults = {
+        "model-path|model": model,
+        "revision": revision,
+        "host": LOOPBACK,
+        "port": port,
+        "dtype": None if spec.dtype == "auto" else spec.dtype,
+        "context-length": spec.context_length,
+        "page-size": spec.block_size if spec.block_size_chosen else None,
+        "tp-size|tensor-parallel-size|tp": None if given.has(_OTHER_SPLITS) else spec.gpus or None,
+        "mem-fraction-static": spec.gpu_memory_fraction,
+        "trust-remote-code": spec.trust_remote_code,
+        "incremental-streaming-output": True,
+        # It keeps a few positions for itself, and would refuse a request for the whole rest of the context.
+        "allow-auto-truncate": True,
+        "log-level-http": "warning",
+        "kv-events-config": {"publisher": "zmq", "endpoint": f"ipc://{sockets.name}/kv"},
+    }
+    process = ServerProcess("SGLang", [sys.executable, "-P", "-m", "sglang.launch_server", *given.over(defaults)])
+    return Sglang(f"http://{address}", process, given.value("api-key"), sockets)
+
+
+class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
+    # Its `/health` generates a token, and takes a second.
+    check_path = "/model_info"
+
+    def __init__(
+        self, url: str, process: ServerProcess, api_key: str | None, sockets: tempfile.TemporaryDirectory[str]
+    ) -> None:
+        super().__init__(url, process, api_key)
+        self._sockets = sockets
+        self._feed = KvFeed()
+        self._info = _ServerInfo(0)
+
+    async def describe(self) -> EngineLimits:
+        await self.http.check("/health")
+        info = self._info = await self.http.call("/server_info", _ServerInfo)
+        return EngineLimits(
+            context_length=info.max_req_input_len,
+            block_size=(info.page_size or 1) * (info.dcp_size or 1),
+            max_requests=next((state.effective_max_running_requests_per_dp for state in info.internal_states), None),
+            ranks=(info.dp_size or 1) * (info.attn_dp_size or 1),
+            cache_tokens=info.max_total_num_tokens,
+        )
+
+    async def follow_cache(self, kv: KvSink) -> None:
+        config = json.loads(self._info.kv_events_config or "{}")
+        ranks = range(self.limits.ranks if config.get("publisher") == "zmq" else 0)
+        endpoints = {rank: _endpoint_of(config.get("endpoint", "tcp://*:5557"), rank) for rank in ranks}
+        await self._feed.follow(kv, endpoints, self.limits.block_size)
+
+    async def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        self._feed.expect(request)
+        seen = 0
+        try:
+            # SGLang aborts a request whose connection closes.
+            async with aclosing(self.http.events("/generate", self.body(request))) as events:
+                async for event in events:
+                    if event == DONE:
+                        break
+                    message = decode(event, _Message)
+                    output = _as_output(message, 0 if self._info.incremental_streaming_output else seen)
+                    if not seen:
+                        output.cached_tokens = message.meta_info.cached_tokens
+                    seen += len(output.token_ids)
+                    yield output
+                    if output.finish_reason:
+                        return
+            raise cut_short()
+        except RequestError as error:
+            await self.fail(error)
+
+    def body(self, request: TokenRequest) -> dict[str, Any]:
+        sampling, stopping = request.sampling, request.stopping
+        options = {
+            "max_new_tokens": stopping.max_tokens,
+            "min_new_tokens": stopping.min_tokens,
+            "stop_token_ids": sorted(stopping.ending_ids()),
+            "ignore_eos": stopping.ignore_eos,
+            "temperature": 1.0 if sampling.temperature is None else sampling.temperature,
+            "top_p": nucleus(sampling.top_p),
+            "top_k": min(sampling.top_k or -1, 1 << 30),
+            "min_p": sampling.min_p,
+            "sampling_seed": sampling.seed,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "repetition_penalty": sampling.repetition_penalty,
+            "logit_bias": {str(token): bias for token, bias in (sampling.logit_bias or {}).items()} or None,
+            "json_schema": request.json_schema,
+        }
+        body = {
+            # It refuses an id that is in use, and aborts by prefix.
+            "rid": f"{request.id}-{secrets.token_hex(4)}",
+            "input_ids": unpack_tokens(request.prompt).tolist(),
+            "sampling_params": {name: value for name, value in options.items() if value is not None},
+            "stream": True,
+            "return_logprob": request.logprobs is not None,
+            "top_logprobs_num": request.logprobs,
+            "cache_salt": request.salt or None,
+            "routed_dp_rank": request.rank if self.limits.ranks > 1 else None,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+    async def close(self) -> None:
+        await super().close()
+        self._sockets.cleanup()
+
+
+def _endpoint_of(first: str, rank: int) -> str:
+    if rank and first.startswith("tcp://"):
+        host, _, port = first.rpartition(":")
+        return f"{host}:{int(port) + rank}"
+    return f"{first}_dp{rank}" if rank else first
+
+
+def _as_output(message: _Message, skipped: int) -> TokenOutput:
+    meta = message.meta_info
+    if message.error:
+        raise error_from(500, {"error": message.error})
+    output = TokenOutput(message.output_ids[skipped:])
+    if finish := meta.finish_reason:
+        if finish.get("type") == "abort":
+            status = finish.get("status_code")
+            raise error_from(status, finish) if isinstance(status, int) else engine_lost("SGLang gave the request up.")
+        output.finish_reason = "length" if finish.get("type") == "length" else "stop"
+    if meta.output_token_logprobs:
+        output.logprobs = [Logprobs(_number(entry[0]), []) for entry in meta.output_token_logprobs[skipped:]]
+        for entry, top in zip(output.logprobs, (meta.output_top_logprobs or [])[skipped:], strict=False):
+            entry.top = [(other[1], _number(other[0])) for other in top or ()]
+    return output
+
+
+def _number(logprob: float | None) -> float:
+    """JSON has no infinity, so an impossible token has null."""
+    return float("-inf") if logprob is None else logprob

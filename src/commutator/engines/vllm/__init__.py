@@ -1,0 +1,1 @@
+"""vLLM: in the worker's own process, or over its gRPC protocol."""

@@ -1,0 +1,161 @@
+"""`out=vllm`: vLLM's `AsyncLLM`, which runs the model in processes of its own."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, NoReturn
+
+from commutator.engines.arguments import Arguments
+from commutator.engines.kv_feed import KvFeed
+from commutator.engines.resume import PromptEngine
+from commutator.engines.servers.output import EngineOutput
+from commutator.engines.spec import EngineSpec
+from commutator.engines.vllm.options import default_arguments, default_environment, nucleus
+from commutator.protocol.engine import EngineLimits, KvSink
+from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost, invalid
+from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, unpack_tokens
+
+_CHECK_S = 0.25
+_WITHDRAW_S = 5.0
+_SHUTDOWN_S = 1.0
+
+
+def load(spec: EngineSpec) -> "Vllm":
+    given = Arguments(spec.arguments)
+    # vLLM reads some of these when it is imported.
+    os.environ.update(default_environment(given))
+    # This process has threads by now, which a fork would leave holding their locks.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    from vllm import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    def refuse(message: str) -> NoReturn:
+        raise SetupError(f"vLLM refused its arguments: {message}. `vllm serve --help=all` lists the engine's.")
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.error = refuse
+    defaults = {"model": spec.model.hub_reference[0], **default_arguments(spec, given)}
+    options = parser.parse_args(given.over(defaults))
+    output = EngineOutput()
+    try:
+        with output.inherited():
+            return Vllm(AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(options)), output)
+    except Exception as error:
+        raise SetupError(f"vLLM did not start: {error}\n{output.last_error()}") from error
+
+
+class Vllm(PromptEngine):
+    def __init__(self, llm: Any, output: EngineOutput) -> None:
+        self._llm = llm
+        self._output = output
+        self._feed = KvFeed()
+        config = llm.vllm_config
+        cache, parallel = config.cache_config, config.parallel_config
+        # vLLM numbers its ranks across machines, and ours start at 0.
+        self._ranks = sorted(llm.engine_core.engine_ranks_managed)
+        self._routes_ranks = parallel.data_parallel_size > 1
+        self.limits = EngineLimits(
+            context_length=config.model_config.max_model_len,
+            block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
+            max_requests=config.scheduler_config.max_num_seqs,
+            ranks=len(self._ranks),
+            cache_tokens=getattr(cache, "kv_cache_size_tokens", None),
+        )
+
+    async def run(self, kv: KvSink) -> None:
+        sources = self._llm.get_kv_event_sources()
+        endpoints = {rank: sources[theirs].endpoint for rank, theirs in enumerate(self._ranks) if theirs in sources}
+        following = asyncio.create_task(self._feed.follow(kv, endpoints, self.limits.block_size))
+        try:
+            while not self._llm.errored:
+                await asyncio.sleep(_CHECK_S)
+            raise SetupError("vLLM's engine died.")
+        finally:
+            following.cancel()
+
+    async def last_words(self) -> str:
+        return await asyncio.to_thread(self._output.last_error)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._llm.shutdown, _SHUTDOWN_S)
+
+    async def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        self._feed.expect(request)
+        prompt: dict[str, Any] = {"prompt_token_ids": unpack_tokens(request.prompt).tolist()}
+        if request.salt:
+            prompt["cache_salt"] = request.salt
+        rank = self._ranks[request.rank] if self._routes_ranks else None
+        first = True
+        try:
+            # Closing vLLM's generator aborts its request.
+            results = self._llm.generate(prompt, _sampling_params(request), request.id, data_parallel_rank=rank)
+            async with aclosing(results):
+                async for result in results:
+                    output = _as_output(result.outputs[0], request.logprobs)
+                    if first:
+                        first, output.cached_tokens = False, result.num_cached_tokens
+                    yield output
+        except RequestError:
+            raise
+        except Exception as error:
+            if self._llm.errored:
+                # The worker withdraws first, and ends this request as it does.
+                await asyncio.sleep(_WITHDRAW_S)
+                raise engine_lost("vLLM's engine died.") from error
+            raise _meaning_of(error) from error
+
+
+def _sampling_params(request: TokenRequest) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+    sampling, stopping = request.sampling, request.stopping
+    return SamplingParams(
+        temperature=1.0 if sampling.temperature is None else sampling.temperature,
+        top_p=nucleus(sampling.top_p),
+        top_k=max(0, sampling.top_k or 0),
+        min_p=sampling.min_p or 0.0,
+        # To vLLM, -1 means no seed.
+        seed=None if sampling.seed is None else sampling.seed % (1 << 63),
+        presence_penalty=sampling.presence_penalty or 0.0,
+        frequency_penalty=sampling.frequency_penalty or 0.0,
+        repetition_penalty=sampling.repetition_penalty or 1.0,
+        logit_bias=sampling.logit_bias or None,
+        max_tokens=stopping.max_tokens,
+        min_tokens=stopping.min_tokens,
+        stop_token_ids=sorted(stopping.ending_ids()),
+        ignore_eos=stopping.ignore_eos,
+        logprobs=request.logprobs,
+        structured_outputs=StructuredOutputsParams(json=request.json_schema) if request.json_schema else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _as_output(choice: Any, alternatives: int | None) -> TokenOutput:
+    output = TokenOutput(list(choice.token_ids))
+    if choice.finish_reason == "abort":
+        raise engine_lost("vLLM gave the request up.")
+    if choice.finish_reason == "error":
+        raise RequestError(Fault.INTERNAL, "vLLM failed on this request. Its log has the cause.")
+    if choice.finish_reason:
+        output.finish_reason = "length" if choice.finish_reason == "length" else "stop"
+    if alternatives is not None and choice.logprobs:
+        output.logprobs = []
+        for token_id, candidates in zip(output.token_ids, choice.logprobs, strict=True):
+            # The chosen token is among them, however unlikely.
+            top = sorted(((other, entry.logprob) for other, entry in candidates.items()), key=lambda pair: -pair[1])
+            output.logprobs.append(Logprobs(candidates[token_id].logprob, top[:alternatives]))
+    return output
+
+
+def _meaning_of(error: Exception) -> RequestError:
+    from vllm.exceptions import GracefulHTTPError, VLLMClientError
+
+    cause = error if str(error) else error.__cause__ or error
+    if isinstance(cause, VLLMClientError | ValueError):
+        return invalid(str(cause), getattr(cause, "parameter", None))
+    if isinstance(cause, GracefulHTTPError):
+        return RequestError(Fault.OVERLOADED, str(cause))
+    return RequestError(Fault.INTERNAL, f"vLLM failed on this request: {type(cause).__name__}: {cause}")

@@ -1,0 +1,38 @@
+"""The arguments and variables that vLLM gets, however it is started."""
+
+import os
+from typing import Any
+
+from commutator.engines.arguments import Arguments
+from commutator.engines.spec import EngineSpec
+
+_ACROSS_MACHINES = "nnodes|n|data-parallel-address|dpa|data-parallel-size-local|dpl|master-addr"
+_OTHER_SPLITS = "pipeline-parallel-size|pp|data-parallel-size|dp"
+
+
+def default_arguments(spec: EngineSpec, given: Arguments) -> dict[str, Any]:
+    return {
+        "revision": spec.model.hub_reference[1],
+        "dtype": None if spec.dtype == "auto" else spec.dtype,
+        "max-model-len": spec.context_length,
+        "block-size": spec.block_size if spec.block_size_chosen else None,
+        "tensor-parallel-size|tp": None if given.has(_OTHER_SPLITS) else spec.gpus or None,
+        "gpu-memory-utilization": spec.gpu_memory_fraction,
+        "trust-remote-code": spec.trust_remote_code or None,
+        # Each rank then binds a free port on VLLM_HOST_IP, and says which.
+        "kv-events-config": {"enable_kv_cache_events": True, "endpoint": "tcp://*:0"},
+    }
+
+
+def default_environment(given: Arguments) -> dict[str, str]:
+    """vLLM's sockets admit anyone, and its KV events hold prompts. So on one machine they stay on loopback."""
+    variables = {"VLLM_NO_USAGE_STATS": "1"}
+    backends = given.value("distributed-executor-backend"), given.value("data-parallel-backend|dpb")
+    if not given.has(_ACROSS_MACHINES) and "ray" not in backends:
+        variables["VLLM_HOST_IP"] = "127.0.0.1"
+    return {name: value for name, value in variables.items() if name not in os.environ}
+
+
+def nucleus(top_p: float | None) -> float:
+    """OpenAI allows 0, for the likeliest token alone. vLLM and SGLang do not."""
+    return 1.0 if top_p is None else max(top_p, 1e-6)

@@ -1,0 +1,83 @@
+"""Writes the small files of a model's folder from a GGUF's metadata alone, so that all else reads it as any model."""
+
+import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from commutator.model.card import TOKENIZER_FILE, digest_of
+from commutator.model.gguf_tokenizer import CONTROL, build_tokenizer
+from commutator.protocol.errors import SetupError, missing_extra
+
+# Raise it whenever the files that are written here change.
+_CACHE_VERSION = 1
+# Many files name only one end token. llama.cpp also ends an answer on control tokens such as these.
+_ENDINGS = frozenset(
+    ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|return|>")
+)
+
+
+def folder_for_gguf(path: str) -> str:
+    """Kept in the user's cache, because a large vocabulary takes seconds to read."""
+    try:
+        status = Path(path).stat()
+        name = digest_of(os.fsencode(f"{_CACHE_VERSION} {path} {status.st_size} {status.st_mtime_ns}"))[:32]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "commutator", "gguf", name)
+        if not folder.exists():
+            files = _small_files(_metadata(path), path)
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                draft = Path(scratch, name)
+                draft.mkdir()
+                for file, content in files.items():
+                    (draft / file).write_text(content, encoding="utf-8")
+                # Another process may have got there first.
+                with suppress(OSError):
+                    draft.rename(folder)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path} into the cache: {error}. XDG_CACHE_HOME moves the cache.") from error
+    return str(folder)
+
+
+def _metadata(path: str) -> dict[str, Any]:
+    try:
+        from gguf import GGUFReader
+    except ImportError as error:
+        raise missing_extra("A GGUF file", "llamacpp") from error
+
+    class MetadataReader(GGUFReader):
+        def _build_tensors(self, *_: Any) -> None:
+            """The engine may know kinds of quantization that this library does not."""
+
+    try:
+        return {name: field.contents() for name, field in MetadataReader(path).fields.items()}
+    except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:
+        raise SetupError(f"{path} is not a whole GGUF file ({error}). Download it again.") from error
+
+
+def _small_files(metadata: dict[str, Any], path: str) -> dict[str, str]:
+    vocabulary = {name.removeprefix("tokenizer.ggml."): value for name, value in metadata.items()}
+    tokens, kinds = vocabulary.get("tokens"), vocabulary.get("token_type")
+    if not tokens:
+        raise SetupError(f"{path} holds no vocabulary. Pass the model itself, or the first of its parts.")
+    ids = {
+        name: token
+        for name in ("bos", "eos", "eot", "eom", "unknown", "padding")
+        if 0 <= (token := vocabulary.get(f"{name}_token_id", -1)) < len(tokens)
+    }
+    endings = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
+    endings |= {token for token, kind in enumerate(kinds or ()) if kind == CONTROL and tokens[token] in _ENDINGS}
+    config = {
+        "vocab_size": len(tokens),
+        "max_position_embeddings": metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        "eos_token_id": sorted(endings),
+    }
+    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+    tokenizer_config = {names[name]: tokens[token] for name, token in ids.items() if name in names}
+    tokenizer_config["chat_template"] = metadata.get("tokenizer.chat_template")
+    files = {"config.json": json.dumps(config), "tokenizer_config.json": json.dumps(tokenizer_config)}
+    if tokenizer := build_tokenizer(vocabulary):
+        files[TOKENIZER_FILE] = tokenizer.to_str()
+    return files
