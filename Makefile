@@ -3,16 +3,19 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system lint format bench-engine bench-frontend bench-failover pins
+.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest --ignore tests/system $(ARGS)
+	$(BIN)/pytest --ignore tests/system --ignore tests/conformance $(ARGS)
 
 test-system: .venv/dev.stamp
-	$(BIN)/pytest tests/system $(ARGS)
+	$(BIN)/pytest tests/system tests/conformance $(ARGS)
+
+test-engines: .venv/dev.stamp .peers/engines.stamp
+	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -59,4 +62,8 @@ $(BIN)/python:
 	.peers/dynamo/bin/pip install --quiet --no-deps ai-dynamo==1.6.1
 	.peers/dynamo/bin/pip install --quiet ai-dynamo-runtime==1.6.1 aiohttp kubernetes msgspec prometheus-client \
 		pyzmq redis tqdm transformers zstandard
+	touch $@
+
+.peers/engines.stamp: tests/conformance/install.sh | .venv/dev.stamp
+	PYTHON=$(PYTHON) tests/conformance/install.sh
 	touch $@

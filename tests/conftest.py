@@ -17,6 +17,10 @@ for name in [name for name in os.environ if name.startswith(("ETCD_", "NATS_", "
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--heavy-engines", action="store_true", help="the engines that `make test-engines` sets up")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI a skip is a failure, so that a missing server cannot hide its tests."""

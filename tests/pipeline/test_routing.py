@@ -163,3 +163,16 @@ async def test_a_worker_that_drops_out_of_discovery_is_used_while_it_answers(sta
             await lease.delete(key)
     await stack.add_worker(spec_for("echo_full", name="later"))
     assert (await stack.chat()).choices[0].message.content == "hello"
+
+
+async def test_an_engine_without_events_is_taken_to_hold_what_it_was_sent(stack, tiny):
+    engines = [ScriptedEngine(b"answer " * 9), ScriptedEngine(b"answer " * 9)]
+    for engine in engines:
+        engine.limits = EngineLimits(cache_tokens=1024)
+        await stack.add_worker(spec_for("test", tiny), engine)
+    for letter in "abcabc":
+        await stack.chat(messages=[{"role": "user", "content": letter * 300}])
+    assert sorted(len({request.prompt for request in engine.requests}) for engine in engines) == [1, 2]
+    for letter in "defghijk":
+        await stack.chat(messages=[{"role": "user", "content": letter * 300}])
+    await until(lambda: len(stack.router().index) == 2 * 1024 // 16)

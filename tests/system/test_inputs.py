@@ -3,7 +3,7 @@ import json
 import pexpect
 import pytest
 
-from tests.system.conftest import COMMUTATOR
+from tests.support.commands import COMMUTATOR
 
 # Answers with the number of messages, and a terminal command that must not get through.
 COUNTING_ENGINE = """

@@ -1,0 +1,122 @@
+"""What only some of the heavy engines do."""
+
+import inspect
+import json
+from dataclasses import replace
+
+import pytest
+import tokenizers
+
+from commutator.model.folder import ModelFolder
+from commutator.model.gguf_folder import folder_for_gguf
+from commutator.model.tokenizer import Tokenizer
+from commutator.protocol.messages import unpack_tokens
+from tests.conformance.deployment import deployed
+from tests.conformance.subjects import GGUF, PEERS, SUBJECTS
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
+
+VOCABULARIES = PEERS / "llamacpp" / "source" / "models"
+
+
+def subject(name, arguments=""):
+    found = next(subject for subject in SUBJECTS if subject.name == name)
+    return replace(found, arguments=f"{found.arguments} {arguments}")
+
+
+def document(topic):
+    return f"Notes on {topic}: " + f"{topic} is worth knowing about; " * 25
+
+
+def cached_tokens(deployment, text, **options):
+    return deployment.chat(text, max_tokens=2, **options).usage.prompt_tokens_details.cached_tokens
+
+
+def check_that_prefixes_return_to_their_cache(deployment):
+    topics = ["rain", "iron", "tea", "chess"]
+    with deployment.chat("Count.", max_tokens=900, ignore_eos=True, stream=True) as busy:
+        # One cache is busy, so these go to the other, and later ones to the first.
+        next(busy)
+        assert all(cached_tokens(deployment, document(topic)) < 50 for topic in topics[:2])
+    with deployment.chat(document("rain"), max_tokens=900, ignore_eos=True, stream=True) as busy:
+        next(busy)
+        assert all(cached_tokens(deployment, document(topic)) < 50 for topic in topics[2:])
+    for topic in (*topics, *reversed(topics)):
+        assert cached_tokens(deployment, document(topic) + "And so?") > 140, topic
+    assert "sends no KV events" not in deployment.command.log
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_two_workers_are_routed_by_the_engines_own_events(name):
+    with deployed(subject(name), "--workers", 2) as deployment:
+        check_that_prefixes_return_to_their_cache(deployment)
+        for worker in (0, 1):
+            assert deployment.metric("kv_events_total", worker) > 0
+            assert deployment.metric("kv_cached_blocks", worker) >= 10
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-rs"])
+def test_each_data_parallel_rank_is_routed_to(name):
+    with deployed(subject(name, "--data-parallel-size 2")) as deployment:
+        check_that_prefixes_return_to_their_cache(deployment)
+        assert deployment.metric("kv_events_total") > 0
+        assert cached_tokens(deployment, document("rain"), cache_salt="a") == 0
+        assert cached_tokens(deployment, document("rain"), cache_salt="a") > 140
+
+
+def test_vllms_own_arguments_win_and_reach_the_card(tmp_path):
+    # SmolLM2 has three KV heads.
+    (tmp_path / "more.json").write_text(json.dumps({"max_model_len": 300, "tensor_parallel_size": 3}))
+    vllm = subject("vllm", "--max-model-len 512")
+    with deployed(vllm, "--extra-engine-args", tmp_path / "more.json") as deployment:
+        assert deployment.command.client.models.retrieve("m").max_model_len == 512
+        assert deployment.chat("What is the capital of France?").choices[0].message.content.endswith("Paris.")
+        assert "TP2" in deployment.command.log
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("vllm", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("vllm", "--kv-cache-memory-bytes 1000000", "KV cache is needed"),
+        ("sglang", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
+        ("llamacpp", "-- --no-such-flag", "invalid argument: --no-such-flag"),
+    ],
+)
+def test_a_failed_start_shows_the_engines_own_error(name, arguments, cause):
+    with deployed(subject(name, arguments)) as deployment:
+        wait_for(lambda: deployment.command.process.poll() == 1, 600)
+        assert cause in deployment.command.log.partition("commutator: error: ")[2]
+
+
+def test_llamacpp_counts_the_tokens_that_its_stream_drops():
+    with deployed(subject("llamacpp")) as deployment:
+        text = "한글 🙂 𝄞 " * 3
+        response_format = {"type": "json_schema", "json_schema": {"name": "t", "schema": {"enum": [text]}}}
+        for limit in (2, 3, 4, 24):
+            response = deployment.chat(text, max_tokens=limit, response_format=response_format)
+            assert response.usage.completion_tokens == limit
+            assert f'"{text}'.startswith(response.choices[0].message.content.rstrip("\ufffd"))
+
+
+def test_a_gguf_gives_the_card_of_the_folder_it_was_made_from(smollm):
+    ours, theirs = ModelFolder(folder_for_gguf(str(GGUF))), ModelFolder(smollm.folder)
+    assert ours.files["chat_template.jinja"] == theirs.files["chat_template.jinja"]
+    assert (ours.context_length(None), ours.token_spec(1, 1).eos_token_ids) == (8192, (0, 2))
+    text = "<|im_start|>user\n" + inspect.getsource(inspect)
+    assert ours.tokenizer.encode(text).ids == theirs.tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gpt-2", "starcoder", "refact", "command-r", "gemma-4"],
+)
+def test_rebuilt_tokenizers_give_llamacpps_reference_ids(name):
+    path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    definition = ModelFolder(folder_for_gguf(str(path))).files["tokenizer.json"].decode()
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    tokenizer = Tokenizer(definition)
+    assert [unpack_tokens(tokenizer.encode(text, add_special_tokens=False)).tolist() for text in texts] == expected
+    assert tokenizers.Tokenizer.from_str(definition).decode(expected[-1]).strip() == texts[-1].strip()

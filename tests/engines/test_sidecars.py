@@ -1,0 +1,221 @@
+"""Engines that already run, played by small servers that can misbehave."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import grpc
+import openai
+import pytest
+from aiohttp import web
+
+from commutator.engines.registry import prepare_engine
+from commutator.engines.servers.process import free_port
+from commutator.engines.vllm.messages import MESSAGES, SERVING, STOP
+from commutator.protocol.errors import SetupError
+from tests.support.engines import spec_for
+from tests.support.waiting import until
+
+
+def chunk(text, reason=None, **more):
+    choice = {"index": 0, "delta": {"content": text, "tool_calls": []}, "finish_reason": reason, **more}
+    return f"data: {json.dumps({'choices': [choice], **more}, ensure_ascii=False)}\n\n".encode()
+
+
+GOOD = chunk("é") + chunk("b", "stop") + b"data: [DONE]\n\n"
+
+
+class OpenAiServer:
+    def __init__(self):
+        self.port = free_port()
+        self.spec = spec_for("http", target=f"http://127.0.0.1:{self.port}/v1/", remote_model="theirs")
+        self.answer = GOOD
+        self.bodies = []
+        self.keys = set()
+
+    async def models(self, request):
+        self.keys.add(request.headers.get("authorization"))
+        return web.json_response({"data": [{"id": "theirs", "new": 1}, {"id": "other"}]})
+
+    async def generate(self, request):
+        self.bodies.append(await request.json())
+        if isinstance(self.answer, tuple):
+            return web.json_response(self.answer[1], status=self.answer[0])
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for byte in self.answer:
+            await response.write(bytes([byte]))
+        return response
+
+    @asynccontextmanager
+    async def up(self):
+        app = web.Application()
+        app.add_routes([web.get("/v1/models", self.models), web.post("/v1/{task:.*}", self.generate)])
+        runner = web.AppRunner(app)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", self.port).start()
+        try:
+            yield self
+        finally:
+            await runner.cleanup()
+
+
+@pytest.fixture
+async def server(stack):
+    async with OpenAiServer().up() as server:
+        await stack.add_worker(server.spec)
+        yield server
+
+
+async def text(stack, **options):
+    return (await stack.chat(**options)).choices[0].message.content
+
+
+async def test_the_request_is_passed_on_under_the_servers_name(stack, server):
+    assert await text(stack, seed=None, extra_body={"their_option": 1, "nvext": {"ignore_eos": True}}) == "éb"
+    (body,) = server.bodies
+    assert body.pop("messages")
+    usage = {"include_usage": True}
+    assert body == {"model": "theirs", "their_option": 1, "ignore_eos": True, "stream": True, "stream_options": usage}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b": ping\n\n" + GOOD.replace(b"\n", b"\r\n"),
+        chunk("é", a=1, b=[2], c={}) + b'event: x\ndata:{"usage":\ndata: null}\n\n' + chunk("b", "stop"),
+    ],
+)
+async def test_streams_may_differ_in_form(stack, server, answer):
+    server.answer = answer
+    assert await text(stack) == "éb"
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "message"),
+    [
+        (chunk("a") + b"data: {broken\n\n", 500, "cannot be read"),
+        (b'data: {"choices": 7}\n\n' + GOOD, 500, "cannot be read"),
+        (b'data: {"error": {"message": "too long", "code": 400}}\n\n', 400, "too long"),
+        ((400, {"object": "error", "message": "bad option"}), 400, "bad option"),
+        ((422, {"detail": [{"msg": "extra field"}]}), 400, "extra field"),
+        ((429, {"error": "busy"}), 429, "busy"),
+        ((500, {"error": {"message": "kernel failed"}}), 500, "kernel failed"),
+        ((200, {"choices": []}), 500, "choices"),
+    ],
+)
+async def test_one_bad_answer_fails_one_request(stack, server, answer, status, message):
+    server.answer = answer
+    with pytest.raises(openai.APIStatusError, match=message) as caught:
+        await stack.chat()
+    assert caught.value.status_code == status
+    server.answer = GOOD
+    assert await text(stack) == "éb"
+
+
+async def test_an_answer_that_is_cut_short_is_not_passed_off_as_whole(stack, server):
+    server.answer = chunk("a")
+    with pytest.raises(openai.APIError, match="ended before"):
+        await stack.chunks()
+
+
+async def test_text_completions_keep_their_logprobs(stack, server):
+    logprobs = {"tokens": ["a"], "token_logprobs": [-1.0], "top_logprobs": [{"b": -0.5}]}
+    choice = {"index": 0, "text": "a", "logprobs": logprobs, "finish_reason": "length"}
+    server.answer = f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+    (choice,) = (await stack.client.completions.create(model="m", prompt="x", logprobs=1)).choices
+    assert (choice.text, choice.logprobs.top_logprobs) == ("a", [{"b": -0.5, "a": -1.0}])
+
+
+async def test_a_server_that_fails_everything_is_left_until_it_works(stack, server, caplog):
+    server.answer = (500, {"error": "array had incorrect length"})
+    for _ in range(5):
+        with pytest.raises(openai.InternalServerError):
+            await stack.chat()
+    await until(lambda: not stack.catalog.models)
+    probes = len(server.bodies)
+    await until(lambda: len(server.bodies) > probes)
+    assert not stack.catalog.models
+    assert "array had incorrect length" in caplog.text
+    server.answer = GOOD
+    await until(lambda: stack.catalog.models)
+    assert await text(stack) == "éb"
+
+
+async def test_requests_avoid_a_server_that_is_down_and_return_with_it(stack, server):
+    other = OpenAiServer()
+    async with other.up():
+        await stack.add_worker(other.spec)
+    assert [await text(stack) for _ in range(4)] == ["éb"] * 4
+    assert stack.catalog.workers_of("m") == 1
+    async with other.up():
+        await until(lambda: stack.catalog.workers_of("m") == 2)
+
+
+async def test_a_conversation_returns_to_the_server_that_has_seen_it(stack, server):
+    async with OpenAiServer().up() as other:
+        await stack.add_worker(other.spec)
+        for turns in (1, 2, 3):
+            for topic in "abc":
+                await stack.chat(messages=[{"role": "user", "content": topic * 1000}] * turns)
+        topics = [{body["messages"][0]["content"][0] for body in one.bodies} for one in (server, other)]
+        assert sorted(map(sorted, topics)) == [["a", "c"], ["b"]]
+
+
+async def test_a_model_must_be_one_that_the_server_has(monkeypatch):
+    monkeypatch.setenv("COMMUTATOR_ENGINE_API_KEY", "k")
+    async with OpenAiServer().up() as server:
+        with pytest.raises(SetupError, match="serves theirs, other"):
+            await asyncio.to_thread(prepare_engine, spec_for("http", target=server.spec.target))
+        assert server.keys == {"Bearer k"}
+
+
+def message(name, **fields):
+    # Three fields that no release has: a number, text and a message.
+    return MESSAGES[name](**fields).SerializeToString() + b"\xa0\x06\x01\xaa\x06\x01x\xb2\x06\x02\x08\x01"
+
+
+@asynccontextmanager
+async def grpc_server(port, script, instance="first"):
+    async def generate(request, context):
+        for item in script.pop(0):
+            if isinstance(item, grpc.StatusCode):
+                await context.abort(item, "the engine's own words")
+            yield item
+
+    def answering(name, **fields):
+        async def answer(request, context):
+            return message(name, **fields)
+
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    services = {
+        "vllm.Inference": {"GenerateStream": grpc.unary_stream_rpc_method_handler(generate)},
+        "vllm.Control": {"GetServerInfo": answering("ServerInfo", instance_id=instance, max_model_len=77)},
+        "grpc.health.v1.Health": {"Check": answering("Health", status=SERVING)},
+    }
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(*service) for service in services.items()])
+    server.add_insecure_port(f"127.0.0.1:{port}")
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(0)
+
+
+async def test_grpc_skips_new_fields_survives_bad_messages_and_follows_a_restart(stack, tiny):
+    good = [message("GenerateResponse", outputs={"token_ids": b"ok", "finish_info": {"finish_reason": STOP}})]
+    port = free_port()
+    async with grpc_server(port, [good, [b"\xff\xff"], [grpc.StatusCode.INVALID_ARGUMENT], good]):
+        await stack.add_worker(spec_for("grpc", tiny, target=f"grpc://127.0.0.1:{port}"))
+        assert (await stack.client.models.retrieve("m")).max_model_len == 77
+        assert await text(stack) == "ok"
+        with pytest.raises(openai.InternalServerError, match="cannot be read"):
+            await stack.chat()
+        with pytest.raises(openai.BadRequestError, match="own words"):
+            await stack.chat()
+        assert await text(stack) == "ok"
+    await until(lambda: not stack.catalog.models)
+    async with grpc_server(port, [good, good], "second"):
+        await until(lambda: stack.catalog.models)
+        assert await text(stack) == "ok"
