@@ -13,6 +13,10 @@ trap 'rm -rf "$scratch"' EXIT
 "$peers/vllm/bin/pip" download -q --no-deps -d "$scratch" vllm==0.32.0
 "$peers/vllm/bin/python" -m zipfile -e "$scratch"/vllm-*.whl "$scratch/vllm"
 install "$scratch/vllm/vllm/vllm-rs" "$peers/vllm/bin/"
+# vLLM's command line looks its version up under its own name.
+alias=$(echo "$peers"/vllm/lib/*/site-packages)/vllm-0.32.0+cpu.dist-info
+mkdir -p "$alias"
+printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' >"$alias/METADATA"
 
 # SGLang with only those of its dependencies that its plain PyTorch path imports.
 "${PYTHON:-python3}" -m venv "$peers/sglang"

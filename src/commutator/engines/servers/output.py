@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_ERROR = re.compile(r"(Error|Exception)\b:|\berror\b.*:|\bfailed to\b|panicked|GGML_ASSERT|out of memory|^[\d.]+ E ")
+_ERROR = re.compile(r"(Error|Exception):|\berror\b[^=]*:|panicked|GGML_ASSERT|out of memory|^[\d.]+ E ")
 _REMEMBERED_LINES = 200
 _SHOWN_LINES = 5
 _MAX_LINE_BYTES = 4096
