@@ -40,7 +40,7 @@ bench-failover: .venv/serve.stamp .peers/dynamo/installed.stamp
 pins: $(BIN)/python
 	$(INSTALL) --upgrade --upgrade-strategy eager -e ".[torch,dev]" "$$(grep '^torch==' constraints.txt)"
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable \
-		| sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton)'; } > constraints.new
+		| sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton|trl=)'; } > constraints.new
 	mv constraints.new constraints.txt
 
 $(BIN)/python:
@@ -54,6 +54,8 @@ $(BIN)/python:
 
 .venv/dev.stamp: .venv/serve.stamp
 	$(INSTALL) -c constraints.txt -e ".[torch,dev]"
+	@# Only its chat templates are read.
+	$(INSTALL) --no-deps trl==1.20.0
 	touch $@
 
 # Without its declared dependencies, which include engines' tooling that the frontend and the mocker do not use.

@@ -51,7 +51,7 @@ _ECHO = shlex.quote(str(STAND_INS / "echo_engine.py"))
 _SCRIPTED = frozenset({"limit", "completions", "tokens"})
 
 SUBJECTS = [
-    Subject("torch", _FLOAT32, TOKENS - {"schema"}),
+    Subject("torch", _FLOAT32, TOKENS),
     Subject("sim", f"out=sim {SMOLLM} --context-length {CONTEXT}", _SCRIPTED | {"endless", "cached", "min_tokens"}),
     Subject("echo_core", f"out=echo_core {SMOLLM} --context-length {CONTEXT}", _SCRIPTED),
     Subject("echo_full", "out=echo_full", frozenset()),
@@ -81,7 +81,8 @@ SUBJECTS = [
     Subject(
         "sglang",
         f"out=sglang {_FLOAT32} -- {SGLANG_ARGUMENTS}",
-        TOKENS,
+        # Its seeded sampling is a GPU kernel.
+        TOKENS - {"seed"},
         "sglang",
         environment={"PYTHONPATH": str(STAND_INS / "for_sglang")},
     ),

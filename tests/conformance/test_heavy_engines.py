@@ -9,14 +9,17 @@ import tokenizers
 
 from commutator.model.folder import ModelFolder
 from commutator.model.gguf_folder import folder_for_gguf
+from commutator.model.template import ChatTemplate
 from commutator.model.tokenizer import Tokenizer
 from commutator.protocol.messages import unpack_tokens
 from tests.conformance.deployment import deployed
-from tests.conformance.subjects import GGUF, PEERS, SUBJECTS
+from tests.conformance.subjects import GGUF, PEERS, SUBJECTS, VLLM_ARGUMENTS
+from tests.model.test_real_templates import ARGUMENTS, CHAT, QUESTION, RESULT, SPECIAL, TOOLS, calling, theirs
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 
+SEPARATOR = "\n__ggml_vocab_test__"
 VOCABULARIES = PEERS / "llamacpp" / "source" / "models"
 
 
@@ -79,7 +82,7 @@ def test_vllms_own_arguments_win_and_reach_the_card(tmp_path):
     ("name", "arguments", "cause"),
     [
         ("vllm", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
-        ("vllm", "--kv-cache-memory-bytes 1000000", "KV cache is needed"),
+        ("vllm", "--kv-cache-memory-bytes 1000000", "ValueError: No available memory"),
         ("sglang", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("llamacpp", "-- --no-such-flag", "invalid argument: --no-such-flag"),
     ],
@@ -101,11 +104,12 @@ def test_llamacpp_counts_the_tokens_that_its_stream_drops():
 
 
 def test_a_gguf_gives_the_card_of_the_folder_it_was_made_from(smollm):
-    ours, theirs = ModelFolder(folder_for_gguf(str(GGUF))), ModelFolder(smollm.folder)
-    assert ours.files["chat_template.jinja"] == theirs.files["chat_template.jinja"]
+    ours, original = ModelFolder(folder_for_gguf(str(GGUF))), ModelFolder(smollm.folder)
+    assert ours.files["chat_template.jinja"] == original.files["chat_template.jinja"]
     assert (ours.context_length(None), ours.token_spec(1, 1).eos_token_ids) == (8192, (0, 2))
     text = "<|im_start|>user\n" + inspect.getsource(inspect)
-    assert ours.tokenizer.encode(text).ids == theirs.tokenizer.encode(text).ids
+    written = tokenizers.Tokenizer.from_file(str(original.path / "tokenizer.json"))
+    assert ours.tokenizer.encode(text).ids == written.encode(text).ids
 
 
 @pytest.mark.parametrize(
@@ -115,8 +119,29 @@ def test_a_gguf_gives_the_card_of_the_folder_it_was_made_from(smollm):
 def test_rebuilt_tokenizers_give_llamacpps_reference_ids(name):
     path = VOCABULARIES / f"ggml-vocab-{name}.gguf"
     definition = ModelFolder(folder_for_gguf(str(path))).files["tokenizer.json"].decode()
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    listing = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(SEPARATOR + "\n").removesuffix(SEPARATOR)
+    texts = listing.split(SEPARATOR + "\n")
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     tokenizer = Tokenizer(definition)
     assert [unpack_tokens(tokenizer.encode(text, add_special_tokens=False)).tolist() for text in texts] == expected
     assert tokenizers.Tokenizer.from_str(definition).decode(expected[-1]).strip() == texts[-1].strip()
+
+
+def test_vllm_serves_embeddings():
+    from sentence_transformers import SentenceTransformer
+
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["A cat sits.", "Émile läuft"]
+    with deployed(replace(subject("vllm"), arguments=f"out=vllm {name} --dtype float32 -- {VLLM_ARGUMENTS}")) as vllm:
+        response = vllm.command.client.embeddings.create(model="m", input=texts)
+    assert abs([item.embedding for item in response.data] - SentenceTransformer(name).encode(texts)).max() < 1e-4
+
+
+def test_rendering_equals_transformers_for_llamacpps_templates():
+    paths = sorted((VOCABULARIES / "templates").glob("*.jinja"))
+    compared = 0
+    for source in (path.read_text() for path in paths):
+        for messages, tools in ((CHAT, None), ([QUESTION, calling(ARGUMENTS), RESULT], TOOLS)):
+            if expected := theirs(source, messages, tools):
+                assert ChatTemplate(source, SPECIAL).render(messages, {"tools": tools}) == expected
+                compared += 1
+    assert compared > len(paths) > 60

@@ -219,3 +219,9 @@ async def test_grpc_skips_new_fields_survives_bad_messages_and_follows_a_restart
     async with grpc_server(port, [good, good], "second"):
         await until(lambda: stack.catalog.models)
         assert await text(stack) == "ok"
+
+
+async def test_embeddings_are_passed_on(stack, server):
+    server.answer = (200, {"data": [{"index": 1, "embedding": [2.0]}, {"index": 0, "embedding": [0.5]}]})
+    response = await stack.client.embeddings.create(model="m", input=["a", "b"])
+    assert [item.embedding for item in response.data] == [[0.5], [2.0]]

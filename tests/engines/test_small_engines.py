@@ -34,7 +34,7 @@ async def test_echo_full_needs_no_model(stack):
     assert (await stack.chat(messages=messages)).choices[0].message.content == " one  two\n한글 "
     cut = await stack.chat(messages=messages, max_tokens=2, n=2)
     assert [(choice.message.content, choice.finish_reason) for choice in cut.choices] == [(" one  two", "length")] * 2
-    with pytest.raises(openai.BadRequestError, match="only chat"):
+    with pytest.raises(openai.BadRequestError, match="does not serve completions"):
         await stack.client.completions.create(model="m", prompt="a")
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import random
 import threading
 from collections import Counter
@@ -6,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -116,7 +118,9 @@ async def test_stopping(engine, stopping, length, reason):
 def job_with(prompt, generated=(), seed=0, **sampling):
     request = request_for(prompt, 99, **sampling)
     tokens = [*prompt, *generated]
-    return SimpleNamespace(request=request, tokens=tokens, generated_count=len(generated), seed=seed, ending_ids=())
+    return SimpleNamespace(
+        request=request, tokens=tokens, generated_count=len(generated), seed=seed, ending_ids=(), grammar=None
+    )
 
 
 @pytest.mark.parametrize(
@@ -213,3 +217,16 @@ def test_a_missing_extra_gives_the_install_command(tiny, monkeypatch):
     monkeypatch.setattr("commutator.engines.torch.support.find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r'pip install "\.\[torch\]"'):
         prepare_engine(spec_for("torch", tiny))
+
+
+async def test_structured_output_resumes_inside_its_schema(tmp_path):
+    schema = '{"type": "array", "items": {"enum": ["é", 7, null]}, "minItems": 6, "maxItems": 6}'
+
+    def request(generated=()):
+        plain = request_for(b"go", 80, generated=generated, stopping={"eos_token_ids": (256,)}, temperature=1.0, seed=1)
+        return replace(plain, json_schema=schema)
+
+    async with started(spec_for("torch", write_random_model(tmp_path))) as engine:
+        whole = await tokens_of(engine, request())
+        assert len(json.loads(bytes(whole[:-1]))) == 6
+        assert await tokens_of(engine, request(whole[:5])) == whole[5:]

@@ -96,3 +96,19 @@ def test_an_earlier_output_is_left_alone(tmp_path):
     with pytest.raises(SetupError, match=r"output\.jsonl exists"):
         BatchJob(tmp_path / "in.jsonl")
     assert (tmp_path / "output.jsonl").read_text() == "earlier"
+
+
+async def test_lines_may_hold_messages_or_openais_batch_format(stack, tiny, run_batch):
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"ok"))
+    chat = {"model": "elsewhere", "messages": [{"role": "user", "content": "hi"}]}
+    lines = [
+        {"custom_id": "a", **chat},
+        {"custom_id": "b", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+        {"custom_id": "c", "method": "POST", "url": "/v1/completions", "body": {"prompt": "x", "temperature": 9}},
+        {"custom_id": "d", "method": "POST", "url": "/v1/responses", "body": {"input": "x"}},
+    ]
+    status, (a, b, c, d) = await run_batch("\r\n\r\n".join(map(json.dumps, lines)).encode("utf-16"))
+    assert (status, [line["custom_id"] for line in (a, b, c, d)]) == (1, list("abcd"))
+    assert a["response"] == b["response"]["body"]["choices"][0]["message"]["content"] == "ok"
+    assert (c["response"]["status_code"], c["response"]["body"]["error"]["param"]) == (400, "temperature")
+    assert d["response"]["body"]["output"][0]["content"][0]["text"] == "ok"

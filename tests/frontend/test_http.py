@@ -158,7 +158,7 @@ async def test_bad_bodies_paths_and_methods(stack, scripted):
     good = json.dumps({"messages": HELLO})
     for body, status in [
         (codecs.BOM_UTF8 + good.encode(), 200),
-        (good.encode("utf-16"), 400),
+        (good.encode("utf-16-le"), 400),
         (b"", 400),
         (b"[]", 400),
         (b"{}", 400),

@@ -77,7 +77,7 @@ def test_stop_strings_cut_at_the_same_place_however_text_arrives(pieces, stops):
         shown += finder.push(piece)
         if finder.found:
             break
-    assert finder.found == bool(ends)
+    assert bool(finder.found) == bool(ends)
     assert shown + finder.flush() == (text[: min(ends)[1]] if ends else text)
 
 

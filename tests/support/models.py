@@ -9,20 +9,22 @@ END = 256
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant: "
 
 
-def byte_tokenizer():
+def byte_tokenizer(special=()):
     """A token's id is its byte, and 256 ends a turn."""
     tokenizer = Tokenizer(models.BPE(dict(_ALPHABET), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.add_special_tokens(["<|end|>", *special])
     return tokenizer
 
 
-def write_tiny_folder(path, *, template=TEMPLATE, **config):
+def write_tiny_folder(path, *, template=TEMPLATE, special=(), **config):
     path.mkdir(parents=True, exist_ok=True)
-    byte_tokenizer().save(str(path / "tokenizer.json"))
-    (path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>", "chat_template": template}))
-    config = {"model_type": "llama", "vocab_size": 257, "max_position_embeddings": 1024, **config}
+    byte_tokenizer(special).save(str(path / "tokenizer.json"))
+    (path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>", "chat_template": template})
+    )
+    config = {"model_type": "llama", "vocab_size": 257 + len(special), "max_position_embeddings": 1024, **config}
     (path / "config.json").write_text(json.dumps(config))
     return path
 

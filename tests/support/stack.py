@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import anthropic
 import httpx2
 import openai
 
@@ -29,6 +30,7 @@ class Stack:
         self.url = url
         self.http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60)
         self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http)
+        self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none", max_retries=0, http_client=self.http)
 
     async def add_worker(self, spec, engine=None, timeouts=None):
         """Returns its task: cancel that to stop it."""

@@ -27,6 +27,8 @@ _ENGINE_FLAGS = (
     "revision",
     "dtype",
     "trust_remote_code",
+    "tool_call_parser",
+    "reasoning_parser",
     "extra_engine_args",
     "context_length",
     "kv_cache_block_size",
@@ -159,6 +161,8 @@ def _local_engine(
     if model and is_gguf(model) and not kind.reads_gguf:
         raise SetupError(f"out={name} cannot read a GGUF file. Use out=llamacpp, or pass the model's folder.")
     _refuse_flags(flags, kind.unused_flags, f"with out={name}")
+    if kind.takes_text and name != "llamacpp":
+        _refuse_flags(flags, ("tool_call_parser", "reasoning_parser"), f"with out={name}, which parses its own output")
     if name == "torch" and (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
     if max(flags.worker_port or 0, flags.status_port or 0) + (flags.workers or len(urls) or 1) > 65536:
@@ -177,6 +181,8 @@ def _local_engine(
         block_size_chosen=flags.kv_cache_block_size is not None,
         dtype=flags.dtype or "auto",
         trust_remote_code=bool(flags.trust_remote_code),
+        tool_parser=flags.tool_call_parser,
+        reasoning_parser=flags.reasoning_parser,
         gpus=flags.gpus_per_worker,
         arguments=arguments,
     )

@@ -6,6 +6,7 @@ import sys
 import traceback
 from importlib.metadata import version
 
+from commutator.cli.check import check
 from commutator.cli.interpret import interpret
 from commutator.launch.process import leave, set_up_process
 from commutator.launch.run import Launch
@@ -14,6 +15,7 @@ from commutator.protocol.errors import SetupError
 _COMMANDS = {
     "serve": "serve a model over the OpenAI API",
     "run": "join any input to any engine",
+    "check": "show how a model's files are understood, without loading its weights",
 }
 
 
@@ -34,6 +36,8 @@ def main() -> None:
     command = _choose_command(arguments)
     set_up_process()
     try:
+        if command == "check":
+            leave(check(arguments[1:]))
         leave(Launch(interpret(command, arguments[1:])).run())
     except SetupError as error:
         print(f"commutator: error: {error}", file=sys.stderr)

@@ -1,8 +1,11 @@
 """The commands and their flags."""
 
 import argparse
+from collections.abc import Callable
 
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_float, positive_int
+from commutator.model.folder import NO_PARSER
+from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.router.router import RouterMode
 from commutator.worker.worker import Timeouts
@@ -50,6 +53,15 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def add_model_flags(add: Callable[..., object]) -> None:
+    """Those that decide how a model's files are read."""
+    add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
+    add("--trust-remote-code", action="store_true", default=None, help="run the Python code that comes with the model")
+    for flag, names in (("--tool-call-parser", TOOL_PARSERS), ("--reasoning-parser", REASONING_PARSERS)):
+        choices = (*names, NO_PARSER)
+        add(flag, choices=choices, metavar="NAME", help=f"{', '.join(choices)} (default: from the chat template)")
+
+
 def command_parser(command: str) -> argparse.ArgumentParser:
     """Flags default to None, so that one given where it has no effect can be refused."""
     words = "MODEL" if command == "serve" else "[in=INPUT] [out=ENGINE] [MODEL]"
@@ -67,9 +79,8 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add = parser.add_argument_group("model").add_argument
     add("--model-path", metavar="MODEL", help="another way to give MODEL")
     add("--model-name", metavar="NAME", help="the name that clients use (default: the id, or the folder's name)")
-    add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
+    add_model_flags(add)
     add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto is float32 on a CPU")
-    add("--trust-remote-code", action="store_true", default=None, help="run the Python code that comes with the model")
     add("--extra-engine-args", metavar="FILE", help="engine arguments as a JSON object; those after -- win")
     add("--context-length", type=positive_int, metavar="N", help="prompt plus answer (default: the model's own)")
     add("--kv-cache-block-size", type=positive_int, metavar="N", help=f"in tokens (default: {DEFAULT_BLOCK_SIZE})")

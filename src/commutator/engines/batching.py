@@ -5,7 +5,7 @@ import logging
 import secrets
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
 from commutator.protocol.channel import Channel
@@ -30,6 +30,8 @@ class Job(Sequence):
     ending_ids: frozenset[int]
     outputs: Channel[TokenOutput]
     answered: bool = False
+    # The runner's, for structured output.
+    grammar: Any = None
 
     @property
     def generated_count(self) -> int:
@@ -39,10 +41,12 @@ class Job(Sequence):
 class Sample(NamedTuple):
     token_id: int
     logprobs: Logprobs | None = None
+    # Fails this one request.
+    error: RequestError | None = None
 
 
 class Runner(Protocol):
-    def check(self, request: TokenRequest) -> None:
+    async def prepare(self, job: Job) -> None:
         """Raise RequestError for a request that this runner cannot honour."""
 
     async def run(self, step: Step[Job]) -> list[Sample]:
@@ -80,9 +84,10 @@ class BatchingEngine(TokenEngine):
         self._death: RequestError | None = None
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        job = self._make_job(request)
+        await self.runner.prepare(job)
         if self._death:
             raise self._death
-        job = self._make_job(request)
         if job.length >= job.max_length:
             yield TokenOutput([], "length")
             return
@@ -123,7 +128,6 @@ class BatchingEngine(TokenEngine):
         other_ids = [*(request.sampling.logit_bias or ()), *request.stopping.ending_ids()]
         if max(tokens) >= self._vocab_size or not all(0 <= token < self._vocab_size for token in other_ids):
             raise invalid(f"Token ids must be between 0 and {self._vocab_size - 1}.")
-        self.runner.check(request)
         return Job(
             length=len(tokens),
             max_length=min(request.prompt_length + request.stopping.max_tokens, self._context_length),
@@ -137,6 +141,8 @@ class BatchingEngine(TokenEngine):
 
     def _deliver(self, job: Job, sample: Sample) -> None:
         request = job.request
+        if sample.error:
+            job.outputs.close(sample.error)
         job.tokens.append(sample.token_id)
         if len(job.tokens) % self.scheduler.block_size == 0:
             extend_block_hashes(job.hashes, job.tokens, self.scheduler.block_size, request.salt, request.media)

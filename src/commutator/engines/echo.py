@@ -31,6 +31,8 @@ class TokenEcho(TokenEngine):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         if request.logprobs is not None:
             raise unsupported("logprobs", _NO_PROBABILITIES)
+        if request.json_schema:
+            raise unsupported("response_format", "an echo engine can only echo")
         # A template closes each turn with an end token, which would cut the echo short.
         ending_ids = request.stopping.ending_ids()
         echo = [token for token in unpack_tokens(request.prompt) if token not in ending_ids]

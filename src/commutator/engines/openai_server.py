@@ -16,9 +16,9 @@ from commutator.engines.spec import ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.protocol.engine import EngineLimits, TextEngine
 from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost
 from commutator.protocol.messages import TextRequest
+from commutator.protocol.openai import ROUTES
 
 _MODELS = "/v1/models"
-_PATHS = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 
 
 class _Model(msgspec.Struct):
@@ -64,6 +64,8 @@ def attach(spec: EngineSpec) -> "OpenAiServer":
 
 class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
     check_path = _MODELS
+    # The server knows which of them its model can do.
+    tasks = ("chat", "completions", "embeddings")
 
     def __init__(self, url: str, process: ServerProcess | None, api_key: str | None, model: str | None = None) -> None:
         super().__init__(url, process, api_key)
@@ -79,7 +81,10 @@ class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
     async def generate(self, request: TextRequest) -> AsyncGenerator[dict[str, Any], None]:
         finished = False
         try:
-            async with aclosing(self.http.events(_PATHS[request.task], self._body(request))) as events:
+            if request.task == "embeddings":
+                yield await self.http.call(ROUTES[request.task], dict[str, Any], self._body(request))
+                return
+            async with aclosing(self.http.events(ROUTES[request.task], self._body(request))) as events:
                 async for event in events:
                     if event == DONE:
                         return
@@ -99,7 +104,9 @@ class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
         body = msgspec.json.decode(request.body)
         extensions = body.pop("nvext", None) or {}
         body = {name: extensions.get(name) for name in ("ignore_eos", "min_tokens")} | body
-        body |= {"model": self._model, "stream": True, "stream_options": {"include_usage": True}}
+        body["model"] = self._model
+        if request.task != "embeddings":
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
         return {name: value for name, value in body.items() if value is not None}
 
 

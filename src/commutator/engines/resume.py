@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from commutator.protocol.engine import TokenEngine
 from commutator.protocol.errors import Fault, RequestError
-from commutator.protocol.messages import TOKEN_BYTES, TokenOutput, TokenRequest, unpack_tokens
+from commutator.protocol.messages import TokenOutput, TokenRequest, unpack_tokens
 
 
 class PromptEngine(TokenEngine):
@@ -22,7 +22,7 @@ class PromptEngine(TokenEngine):
         return self._replay(request) if request.json_schema else self._continue(request)
 
     async def _continue(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
-        async with aclosing(self.complete(joined(request, request.generated))) as outputs:
+        async with aclosing(self.complete(request.after(request.generated))) as outputs:
             async for output in outputs:
                 if output.cached_tokens:
                     output.cached_tokens = min(output.cached_tokens, request.prompt_length)
@@ -46,10 +46,3 @@ class PromptEngine(TokenEngine):
             raise RequestError(
                 Fault.UNAVAILABLE, "The worker was lost, and the next one began this JSON differently. Try again."
             )
-
-
-def joined(request: TokenRequest, generated: bytes) -> TokenRequest:
-    """The request that asks for what follows `generated`."""
-    done, stopping = len(generated) // TOKEN_BYTES, request.stopping
-    stopping = replace(stopping, max_tokens=stopping.max_tokens - done, min_tokens=max(0, stopping.min_tokens - done))
-    return replace(request, prompt=request.prompt + generated, generated=b"", stopping=stopping)

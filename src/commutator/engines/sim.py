@@ -8,10 +8,8 @@ from xxhash import xxh3_64_intdigest
 
 from commutator.engines.batching import BatchingEngine, Job, Sample, add_scheduler_arguments, fit_context
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_float
-from commutator.model.detokenizer import Vocabulary
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import unsupported
-from commutator.protocol.messages import TokenRequest
 from commutator.scheduling.block_pool import BlockPool
 from commutator.scheduling.scheduler import Scheduler, Step
 from commutator.scheduling.timing import step_ms
@@ -45,7 +43,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
 
 def _word_ids(folder: ModelFolder) -> list[int]:
     """Tokens that are whole words, so that each one is one visible piece of text and none ends the answer."""
-    vocabulary = Vocabulary(folder.tokenizer)
+    vocabulary = folder.vocabulary
     words: list[int] = []
     for token_id in range(folder.vocab_size):
         if _WORD.fullmatch(vocabulary.bytes_of(token_id)):
@@ -64,9 +62,11 @@ class SimRunner:
         self._speedup = speedup
         self._step_end_s = 0.0
 
-    def check(self, request: TokenRequest) -> None:
-        if request.logprobs is not None:
+    async def prepare(self, job: Job) -> None:
+        if job.request.logprobs is not None:
             raise unsupported("logprobs", "out=sim has no model to give probabilities")
+        if job.request.json_schema:
+            raise unsupported("response_format", "out=sim writes only meaningless words")
 
     async def run(self, step: Step[Job]) -> list[Sample]:
         now_s = time.monotonic()

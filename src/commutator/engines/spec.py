@@ -30,6 +30,9 @@ class EngineSpec:
     block_size_chosen: bool = False
     dtype: str = "auto"
     trust_remote_code: bool = False
+    # None leaves the choice to the chat template.
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
     # `--gpus-per-worker`, if it was given.
     gpus: int | None = None
     # From `--extra-engine-args`, and what followed `--` on the command line.
@@ -54,7 +57,9 @@ class EngineSpec:
 
     @cached_property
     def folder(self) -> ModelFolder:
-        return ModelFolder(folder_for_gguf(self.model.gguf) if self.model.gguf else self.model.folder)
+        return ModelFolder(
+            folder_for_gguf(self.model.gguf) if self.model.gguf else self.model.folder, self.trust_remote_code
+        )
 
 
 class EngineArguments(argparse.ArgumentParser):

@@ -15,6 +15,7 @@ class Answer:
     finish_reason: str | None = None
     logprobs: list[TokenLogprobs] | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    stop: str | None = None
 
     @property
     def text(self) -> str:
@@ -22,7 +23,7 @@ class Answer:
 
     def add(self, delta: Delta) -> None:
         self.pieces.append(delta.text)
-        self.finish_reason = delta.finish_reason
+        self.finish_reason, self.stop = delta.finish_reason, delta.stop
         if delta.logprobs:
             self.logprobs = self.logprobs or []
             self.logprobs += delta.logprobs

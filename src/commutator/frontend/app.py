@@ -5,9 +5,10 @@ import hmac
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from commutator.frontend.answers import gather
+from commutator.frontend.apis import ANTHROPIC_PATH, APIS, Api, Call
 from commutator.frontend.asgi import (
     ClientGone,
     Receive,
@@ -19,16 +20,17 @@ from commutator.frontend.asgi import (
     send_json,
 )
 from commutator.frontend.event_stream import EventStream, Flusher
-from commutator.frontend.openai_format import ChatReply, CompletionReply, Reply, error_events, error_response
+from commutator.frontend.formats import anthropic, openai
+from commutator.frontend.formats.reply import STATUS
+from commutator.frontend.openapi import openapi_document
 from commutator.pipeline.catalog import Catalog
-from commutator.pipeline.generation import Generation
 from commutator.protocol.errors import Fault, RequestError, invalid
-from commutator.protocol.openai import ChatRequest, CompletionRequest
 
 log = logging.getLogger(__name__)
 
 _MODEL_PATH = "/v1/models/"
 _RETRY_SOON = ((b"retry-after", b"1"),)
+_ASK_FOR_KEY = ((b"www-authenticate", b"Bearer"),)
 _PROBES = ("/health", "/live")
 
 
@@ -44,20 +46,21 @@ class Exchange:
         self.events: EventStream | None = None
         self._flusher = flusher
 
-    async def answer(self, reply: Reply, generation: Generation, *, stream: bool | None) -> None:
-        headers = ((b"x-request-id", reply.id.encode()),)
-        with cancel_on_disconnect(self.receive):
-            if stream:
-                self.events = EventStream(self.send, self._flusher, reply, generation.choices, headers)
-                await self.events.end(reply.closing_events(await generation.run(self.events)))
-            else:
-                await send_json(self.send, 200, reply.whole(*await gather(generation)), headers)
+    async def answer(self, call: Call) -> None:
+        headers = ((b"x-request-id", call.reply.id.encode()),)
+        if call.stream:
+            self.events = EventStream(self.send, self._flusher, call.reply, call.generation, headers)
+            await self.events.end(call.reply.closing_events(await call.generation.run(self.events)))
+        else:
+            await send_json(self.send, 200, await call.whole(), headers)
 
     async def fail(self, error: RequestError) -> None:
         if self.events and self.events.has_output:
-            await self.events.end(error_events(error))
-        else:
-            await send_json(self.send, *error_response(error), _RETRY_SOON if error.fault.retryable else ())
+            await self.events.end(self.events.reply.error_events(error))
+            return
+        api = anthropic if self.scope["path"].startswith(ANTHROPIC_PATH) else openai
+        headers = _RETRY_SOON if error.fault.retryable else _ASK_FOR_KEY if error.fault is Fault.UNAUTHORIZED else ()
+        await send_json(self.send, STATUS[error.fault], api.error_body(error), headers)
 
 
 class App:
@@ -70,10 +73,10 @@ class App:
         self._requests: set[asyncio.Task[Any]] = set()
         self._flusher = Flusher()
         self._routes: dict[str, tuple[str, Callable[[Exchange], Awaitable[None]]]] = {
-            "/v1/chat/completions": ("POST", self._chat),
-            "/v1/completions": ("POST", self._complete),
+            **{path: ("POST", partial(self._post, api)) for path, api in APIS.items()},
             "/v1/models": ("GET", self._list_models),
             _MODEL_PATH: ("GET", self._show_model),
+            "/openapi.json": ("GET", self._openapi),
             "/health": ("GET", self._health),
             "/live": ("GET", self._live),
         }
@@ -118,9 +121,8 @@ class App:
         method, path = exchange.scope["method"], exchange.scope["path"]
         if path not in _PROBES:
             if not self._has_key(exchange):
-                refusal = invalid("Send the API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
-                await send_json(exchange.send, 401, error_response(refusal)[1], ((b"www-authenticate", b"Bearer"),))
-                return
+                message = "Send the API key as `Authorization: Bearer KEY`."
+                raise RequestError(Fault.UNAUTHORIZED, message, code="invalid_api_key")
             if self._draining:
                 raise _shutting_down()
         route = self._routes.get(_MODEL_PATH if path.startswith(_MODEL_PATH) else path)
@@ -131,20 +133,17 @@ class App:
         if method == allowed or (method, allowed) == ("HEAD", "GET"):
             await handler(exchange)
         else:
-            _, body = error_response(invalid(f"This path takes {allowed}.", code="method_not_allowed"))
+            body = openai.error_body(invalid(f"This path takes {allowed}.", code="method_not_allowed"))
             await send_json(exchange.send, 405, body, ((b"allow", allowed.encode()),))
 
-    async def _chat(self, exchange: Exchange) -> None:
-        request = ChatRequest.parse(await read_json(exchange.scope, exchange.receive))
-        model, pipeline = self._catalog.find(request.model)
-        reply = ChatReply(model, request)
-        await exchange.answer(reply, await pipeline.chat(request, reply.id), stream=request.stream)
+    async def _post(self, api: Api, exchange: Exchange) -> None:
+        request = api.request.parse(await read_json(exchange.scope, exchange.receive))
+        with cancel_on_disconnect(exchange.receive):
+            result = await api.prepare(self._catalog, request)
+            await (exchange.answer(result) if isinstance(result, Call) else send_json(exchange.send, 200, result))
 
-    async def _complete(self, exchange: Exchange) -> None:
-        request = CompletionRequest.parse(await read_json(exchange.scope, exchange.receive))
-        model, pipeline = self._catalog.find(request.model)
-        reply = CompletionReply(model, request)
-        await exchange.answer(reply, await pipeline.complete(request, reply.id), stream=request.stream)
+    async def _openapi(self, exchange: Exchange) -> None:
+        await send_json(exchange.send, 200, openapi_document())
 
     async def _list_models(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, {"object": "list", "data": list(map(self._describe, self._catalog.models))})

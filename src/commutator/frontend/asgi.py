@@ -1,7 +1,6 @@
 """Just enough ASGI for a JSON API. No framework, because its layers would run for every token."""
 
 import asyncio
-import codecs
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -9,6 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.text import MAX_NESTING, check_nesting, encoding_of, too_deep
 
 Scope: TypeAlias = dict[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
@@ -16,7 +16,6 @@ Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 MAX_BODY_BYTES = 32 << 20
-MAX_NESTING = 64
 BODY_TIMEOUT_S = 60.0
 
 
@@ -45,39 +44,19 @@ async def read_json(scope: Scope, receive: Receive) -> Any:
                 more = message["more_body"]
     except TimeoutError:
         raise RequestError(Fault.SLOW_CONSUMER, f"The request body took over {BODY_TIMEOUT_S:.0f} s.") from None
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise invalid("The request body is UTF-16. Send it as UTF-8.")
     try:
-        value = msgspec.json.decode(body[3:] if body.startswith(codecs.BOM_UTF8) else body)
+        value = msgspec.json.decode(body if body.startswith(b'{"') else body.decode(encoding_of(bytes(body[:4]))))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise _too_deep() from None
+        raise too_deep() from None
     if body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        _check_nesting(value)
+        check_nesting(value)
     return value
-
-
-def _check_nesting(value: Any) -> None:
-    level: list[Any] = [[value]]
-    for _ in range(MAX_NESTING + 1):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return
-    raise _too_deep()
 
 
 def _too_large() -> RequestError:
     return RequestError(Fault.TOO_LARGE, f"The request body is over {MAX_BODY_BYTES >> 20} MiB.")
-
-
-def _too_deep() -> RequestError:
-    return invalid(f"The request body is nested more than {MAX_NESTING} levels deep.")
 
 
 async def send_json(send: Send, status: int, value: Any, headers: Headers = ()) -> None:

@@ -1,10 +1,8 @@
 """`in=batch:FILE`: answers every line of a JSON Lines file."""
 
 import asyncio
-import json
 import logging
 import sys
-import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,10 +10,9 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.answers import gather
-from commutator.frontend.prompting import ask
+from commutator.frontend.batch_lines import EXAMPLE, answer_line, failed_line, parse_line
 from commutator.pipeline.catalog import Catalog
-from commutator.protocol.errors import Fault, RequestError, SetupError, invalid, unsupported
+from commutator.protocol.errors import Fault, RequestError, SetupError
 from commutator.protocol.text import encoding_of
 
 log = logging.getLogger(__name__)
@@ -27,7 +24,6 @@ _MAX_LINES_AHEAD = 8192
 _RETRY_FOR_S = 120.0
 _RETRY_PAUSE_S = 0.5
 _MAX_ATTEMPTS = 3
-_EXAMPLE = '{"text": "your prompt"}'
 
 
 class BatchJob:
@@ -36,9 +32,10 @@ class BatchJob:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._written = 0
+        self._errors_written = 0
         self._output = path.parent / OUTPUT_NAME
         if not path.is_file():
-            raise SetupError(f"There is no file {path}. Pass a JSON Lines file, each line like {_EXAMPLE}.")
+            raise SetupError(f"There is no file {path}. Pass a JSON Lines file, each line like {EXAMPLE}.")
         try:
             self._total = sum(1 for _ in self._lines())
         except OSError as error:
@@ -46,7 +43,7 @@ class BatchJob:
         except UnicodeError as error:
             raise SetupError(f"{path} is damaged UTF-16 or UTF-32: {error}. Save it as UTF-8.") from error
         if self._total == 0:
-            raise SetupError(f"{path} is empty. Give it one JSON object a line, like {_EXAMPLE}.")
+            raise SetupError(f"{path} is empty. Give it one JSON object a line, like {EXAMPLE}.")
         if self._output.exists():
             raise SetupError(f"{self._output} exists, and would be overwritten. Move it or delete it first.")
 
@@ -71,15 +68,18 @@ class BatchJob:
         unwritten: deque[asyncio.Task[bytes | None]] = deque()
 
         async def answer(number: int, line: str) -> bytes | None:
-            result = None
+            entry: dict[str, Any] = {}
             try:
-                result = msgspec.json.encode({"line": number, **await _answer(catalog, model, _parse(line))})
+                entry = parse_line(line)
+                result: dict[str, Any] | None = await _answer(catalog, model, entry)
             except RequestError as error:
                 progress.console.out(f"{self._path}, line {number}: {error}", highlight=False)
+                result = failed_line(entry, error)
+                self._errors_written += result is not None
             finally:
                 places.release()
             progress.advance(bar)
-            return result
+            return msgspec.json.encode({"line": number, **result}) if result else None
 
         def write_finished() -> None:
             while unwritten and unwritten[0].done():
@@ -108,40 +108,19 @@ class BatchJob:
                     write_finished()
                     if not self._written:
                         self._output.unlink()
-                    log.info("%d of %d lines are answered in %s.", self._written, self._total, self._output)
+                    answered = self._written - self._errors_written
+                    log.info("%d of %d lines are answered in %s.", answered, self._total, self._output)
         except OSError as error:
             raise SetupError(f"Cannot write {self._output}: {error.strerror}.") from error
-        return 0 if self._written == self._total else 1
-
-
-def _parse(line: str) -> dict[str, Any]:
-    try:
-        entry = json.loads(line)
-        # Finds bytes that were not UTF-8, and escapes of half a character.
-        msgspec.json.encode(entry)
-    except UnicodeError:
-        raise invalid("It is not valid UTF-8. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        hint = "Save the file as UTF-8." if "\0" in line else f"Write one object a line, like {_EXAMPLE}."
-        raise invalid(f"It is not valid JSON at column {error.colno}: {error.msg}. {hint}") from None
-    except (ValueError, RecursionError):
-        raise invalid("It is nested too deeply, or holds too long a number.") from None
-    if not isinstance(entry, dict) or not isinstance(entry.get("text"), str):
-        raise invalid(f"It must be an object with a `text` string, like {_EXAMPLE}.")
-    if entry.get("n") not in (None, 1):
-        raise unsupported("n", "a line has one answer. Repeat the line")
-    return entry
+        return 0 if answered == self._total else 1
 
 
 async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
     """A line waits as long as the workers are busy. If they are lost, it is tried again once there is another."""
     failures = 0
     while True:
-        started_s = time.monotonic()
         try:
-            generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
-            (answer,), usage = await gather(generation)
-            break
+            return await answer_line(catalog, model, entry)
         except RequestError as error:
             failures += error.fault is not Fault.OVERLOADED
             if not error.fault.retryable or failures == _MAX_ATTEMPTS:
@@ -152,11 +131,3 @@ async def _answer(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[s
                     await catalog.wait_until(lambda: model in catalog.models)
             except TimeoutError:
                 raise error from None
-    return {
-        "text": entry["text"],
-        "response": answer.text,
-        "finish_reason": answer.finish_reason,
-        "tokens_in": usage.prompt_tokens,
-        "tokens_out": usage.completion_tokens,
-        "elapsed_ms": round((time.monotonic() - started_s) * 1000),
-    }

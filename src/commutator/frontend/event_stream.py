@@ -6,8 +6,8 @@ from collections.abc import Generator
 from typing import Any
 
 from commutator.frontend.asgi import Headers, Send
-from commutator.frontend.openai_format import Reply
-from commutator.pipeline.generation import Delta, Sink
+from commutator.frontend.formats.reply import Reply
+from commutator.pipeline.generation import Delta, Generation, Sink
 
 _HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,13 +37,14 @@ class Flusher:
 class EventStream(Sink):
     """The response starts with the first delta, so that until then a refusal can still be a plain HTTP error."""
 
-    __slots__ = ("_blocked", "_event", "_events", "_flusher", "_opening", "_send", "_start", "has_output")
+    __slots__ = ("_blocked", "_event", "_events", "_flusher", "_opening", "_send", "_start", "has_output", "reply")
 
-    def __init__(self, send: Send, flusher: Flusher, reply: Reply, choices: int, headers: Headers) -> None:
+    def __init__(self, send: Send, flusher: Flusher, reply: Reply, generation: Generation, headers: Headers) -> None:
         self._send = send
         self._flusher = flusher
-        self._opening = reply.opening_events(choices)
+        self._opening = reply.opening_events(generation)
         self._event = reply.event
+        self.reply = reply
         self._start: dict[str, Any] | None = {
             "type": "http.response.start",
             "status": 200,

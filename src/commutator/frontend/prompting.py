@@ -12,7 +12,7 @@ async def ask(
     catalog: Catalog, model: str, messages: list[dict[str, Any]], options: dict[str, Any] | None = None
 ) -> Generation:
     """A model with no chat template continues the last message."""
-    _, pipeline = catalog.find(model)
+    _, pipeline = catalog.find(model, "chat")
     body = {**(options or {}), "model": model, "stream": True, "stream_options": {"include_usage": True}}
     request_id = secrets.token_hex(12)
     if pipeline.can_chat:

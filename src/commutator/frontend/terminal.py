@@ -69,12 +69,19 @@ async def chat(
 class _Printer(Sink):
     def __init__(self) -> None:
         self.pieces: list[str] = []
+        self._reasoned = False
         self._on_terminal = sys.stdout.isatty()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")
 
     def put(self, delta: Delta) -> bool:
         self.pieces.append(delta.text)
+        if self._on_terminal and (reasoning := (delta.extra or {}).get("reasoning_content")):
+            print(f"\x1b[2m{_CONTROL_CHARACTERS.sub('', reasoning)}\x1b[0m", end="")
+            self._reasoned = True
+        if delta.text and self._reasoned:
+            print("\n")
+            self._reasoned = False
         print(_CONTROL_CHARACTERS.sub("", delta.text) if self._on_terminal else delta.text, end="", flush=True)
         return True
 

@@ -6,9 +6,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from commutator.protocol.messages import Sampling
+
 CARD_VERSION = 1
 TOKENIZER_FILE = "tokenizer.json"
+# In its place when the tokenizer is Python code, which only workers run.
+VOCABULARY_FILE = "vocabulary.msgpack"
 TEMPLATE_FILE = "chat_template.jinja"
+TOOLS_TEMPLATE_FILE = "tool_use.jinja"
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -28,6 +33,10 @@ class TokenSpec(Struct, frozen=True):
     special_tokens: dict[str, str]
     # Name to digest. The content is a blob in discovery, and never touches the frontend's disk.
     files: dict[Annotated[str, Meta(pattern=r"\A\w[\w.-]*\Z")], Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]]
+    # For the options that a request leaves out.
+    sampling: Sampling = Sampling()
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
 
 
 class ModelCard(Struct, frozen=True):

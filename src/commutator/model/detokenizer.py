@@ -4,6 +4,7 @@ import codecs
 import re
 
 import tokenizers
+from msgspec import Struct
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -18,16 +19,53 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
+def bytes_of_partial_token(token: str | bytes) -> bytes:
+    """For a token that is not whole characters, whichever way its tokenizer writes bytes."""
+    if isinstance(token, bytes):
+        return token
+    if match := _BYTE_TOKEN.fullmatch(token):
+        return bytes.fromhex(match[1])
+    return bytes(_ALPHABET.get(character, ord(character)) for character in token)
+
+
+class VocabularyTable(Struct):
+    """Stands in for tokenizer.json when the tokenizer is Python code."""
+
+    pieces: list[bytes]
+    special_ids: list[int]
+
+
 class Vocabulary(dict[int, str | bytes]):
     """What each token adds to an answer: text, or bytes that are not whole characters. Filled as tokens are met."""
 
-    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+    def __init__(self, source: tokenizers.Tokenizer | VocabularyTable, shown: frozenset[str] = frozenset()) -> None:
         super().__init__()
-        self._tokenizer = tokenizer
-        self._special = {token_id for token_id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        decoder = tokenizer.decoder
-        self._byte_level = decoder is not None and decoder.decode(["a\u0120"]) == "a "
-        self._byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self._source = source
+        self._views: dict[tuple[str, ...], Vocabulary] = {}
+        if isinstance(source, VocabularyTable):
+            self.size = len(source.pieces)
+            self.special = {source.pieces[token].decode(errors="replace"): token for token in source.special_ids}
+        else:
+            self.size = source.get_vocab_size()
+            added = source.get_added_tokens_decoder()
+            self.special = {token.content: token_id for token_id, token in added.items() if token.special}
+            decoder = source.decoder
+            self._byte_level = decoder is not None and decoder.decode(["a\u0120"]) == "a "
+            self._byte_fallback = decoder is not None and decoder.decode(["<0x41>"]) == "A"
+        self._hidden = {token_id for text, token_id in self.special.items() if text not in shown}
+
+    def showing(self, markers: tuple[str, ...]) -> "Vocabulary":
+        """The same, except that these special tokens give their text."""
+        if markers and markers not in self._views:
+            self._views[markers] = Vocabulary(self._source, frozenset(markers))
+        return self._views[markers] if markers else self
+
+    def id_of(self, token: str) -> int | None:
+        if isinstance(self._source, VocabularyTable):
+            pieces = self._source.pieces
+            return pieces.index(token.encode()) if token and token.encode() in pieces else None
+        token_id: int | None = self._source.token_to_id(token)
+        return token_id
 
     def __missing__(self, token_id: int) -> str | bytes:
         raw = self.bytes_of(token_id)
@@ -35,7 +73,7 @@ class Vocabulary(dict[int, str | bytes]):
             return ""
         piece: str | bytes
         try:
-            piece = "" if token_id in self._special else raw.decode()
+            piece = "" if token_id in self._hidden else raw.decode()
         except UnicodeDecodeError:
             piece = raw
         self[token_id] = piece
@@ -43,7 +81,9 @@ class Vocabulary(dict[int, str | bytes]):
 
     def bytes_of(self, token_id: int) -> bytes:
         """Empty for an id outside the vocabulary, which a model with a padded output layer can produce."""
-        token: str | None = self._tokenizer.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
+        if isinstance(self._source, VocabularyTable):
+            return self._source.pieces[token_id] if 0 <= token_id < self.size else b""
+        token: str | None = self._source.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
         if token is None:
             return b""
         if self._byte_level:
@@ -52,7 +92,7 @@ class Vocabulary(dict[int, str | bytes]):
             return token.encode()
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        decoder = self._tokenizer.decoder
+        decoder = self._source.decoder
         # Decoded after another token, because decoders drop the leading space of the first one.
         return (str(decoder.decode(["a", token])).removeprefix("a") if decoder else " " + token).encode()
 

@@ -1,65 +1,112 @@
 """Reads what a card needs from a model's folder."""
 
 import json
+import logging
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
-from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, TokenSpec, digest_of
+from commutator.model.card import (
+    TEMPLATE_FILE,
+    TOKENIZER_FILE,
+    TOOLS_TEMPLATE_FILE,
+    VOCABULARY_FILE,
+    TokenSpec,
+    digest_of,
+)
+from commutator.model.conversion import SPECIAL_TOKENS_FILE, converted
+from commutator.model.detokenizer import Vocabulary, VocabularyTable
+from commutator.model.parsing.parser import detect_parsers
 from commutator.model.template import ChatTemplate
-from commutator.protocol.errors import SetupError, missing_extra
+from commutator.protocol.errors import RequestError, SetupError, missing_extra
+from commutator.protocol.messages import Sampling
+from commutator.protocol.openai import GenerationRequest
+from commutator.protocol.text import encoding_of
 
-_OTHER_TOKENIZER_FILES = ("vocab.json", "tokenizer.model", "spiece.model")
+log = logging.getLogger(__name__)
+
+NO_PARSER = "none"
+_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "*.model", "*.tiktoken")
+# transformers takes tokenizer.json as it is for these.
+_PLAIN_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 # transformers writes 1e30 for a tokenizer with no known limit.
 _LARGEST_REAL_CONTEXT = 1 << 30
 
 
 class ModelFolder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, trust_remote_code: bool = False) -> None:
         self.path = Path(path)
-        self.config = self._json("config.json")
-        self._tokenizer_config = self._json("tokenizer_config.json")
+        self._trust_remote_code = trust_remote_code
+        self.config = self.read_json("config.json")
+        self._tokenizer_config = self.read_json("tokenizer_config.json")
         self._text_config: dict[str, Any] = self.config | (self.config.get("text_config") or {})
 
     def check(self) -> None:
         """Raise now what would otherwise be raised after the weights have loaded."""
-        self._eos_token_ids()
-        if self._template is not None:
-            ChatTemplate(self._template, {})
+        self.token_spec(1, 1)
+        for template in self.templates.values():
+            ChatTemplate(template, {})
 
-    def token_spec(self, context_length: int, block_size: int) -> TokenSpec:
-        files = {name: digest_of(content) for name, content in self.files.items()}
+    def token_spec(
+        self, context_length: int, block_size: int, tool_parser: str | None = None, reasoning_parser: str | None = None
+    ) -> TokenSpec:
+        """A parser that is not named is the one that the chat template calls for."""
+        detected = detect_parsers("".join(self.templates.values()))
+        parsers = [given or found for given, found in zip((tool_parser, reasoning_parser), detected, strict=True)]
         return TokenSpec(
-            context_length, block_size, self.vocab_size, self._eos_token_ids(), self._special_tokens(), files
+            context_length,
+            block_size,
+            self.vocab_size,
+            self.eos_token_ids,
+            self._special_tokens(),
+            {name: digest_of(content) for name, content in self.files.items()},
+            self._sampling_defaults(),
+            *(None if name == NO_PARSER else name for name in parsers),
         )
 
     @cached_property
     def files(self) -> dict[str, bytes]:
         """The files to publish, in one form whatever form the folder has."""
-        files = {TOKENIZER_FILE: self._tokenizer_json.encode()}
-        if self._template is not None:
-            files[TEMPLATE_FILE] = self._template.encode()
-        return files
+        files = {name: template.encode() for name, template in self.templates.items()}
+        if self.tokenizer_is_code:
+            return files | {VOCABULARY_FILE: (self.tokenizer_folder / VOCABULARY_FILE).read_bytes()}
+        return files | {TOKENIZER_FILE: (_read_text(self.tokenizer_folder / TOKENIZER_FILE) or "").encode()}
 
     @property
     def has_tokenizer(self) -> bool:
-        return any((self.path / name).exists() for name in (TOKENIZER_FILE, *_OTHER_TOKENIZER_FILES))
+        has_files = any(any(self.path.glob(name)) for name in (TOKENIZER_FILE, *_OTHER_TOKENIZER_FILES))
+        return has_files or "auto_map" in self._tokenizer_config
+
+    @property
+    def tokenizer_is_code(self) -> bool:
+        return not (self.tokenizer_folder / TOKENIZER_FILE).exists()
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
-        text = self._tokenizer_json
-        try:
-            tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:
-            raise SetupError(f"{self.path / TOKENIZER_FILE} is damaged: {error}. Download it again.") from error
-        return tokenizer
+        return _load_tokenizer(self.tokenizer_folder / TOKENIZER_FILE)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if self.tokenizer_is_code:
+            return Vocabulary(msgspec.msgpack.decode(self.files[VOCABULARY_FILE], type=VocabularyTable))
+        return Vocabulary(self.tokenizer)
 
     @property
     def vocab_size(self) -> int:
-        return int(self._text_config.get("vocab_size") or self.tokenizer.get_vocab_size())
+        return int(self._text_config.get("vocab_size") or self.vocabulary.size)
+
+    @property
+    def embeds(self) -> bool:
+        """An embedding model: one of sentence-transformers', or an encoder with no head that generates."""
+        names = self.config.get("architectures") or []
+        is_encoder = any(name.endswith(("BertModel", "RobertaModel", "MPNetModel", "ForMaskedLM")) for name in names)
+        return is_encoder or (self.path / "modules.json").exists()
 
     def context_length(self, requested: int | None) -> int:
         limit = self._context_limit()
@@ -74,6 +121,10 @@ class ModelFolder:
     def _context_limit(self) -> int | None:
         config = self._text_config
         found = [config.get(key) for key in _CONTEXT_KEYS] + [self._tokenizer_config.get("model_max_length")]
+        if self.embeds:
+            # Its positions can outnumber the lengths that it was trained on.
+            trained = self.read_json("sentence_bert_config.json").get("max_seq_length")
+            found = [trained, *sorted(value for value in found if isinstance(value, int))]
         limit = next((value for value in found if isinstance(value, int) and 0 < value < _LARGEST_REAL_CONTEXT), None)
         rope = self.rope
         if limit and rope.get("rope_type") == "yarn" and rope.get("factor"):
@@ -87,17 +138,27 @@ class ModelFolder:
         rope = self._text_config.get("rope_scaling") or self._text_config.get("rope_parameters") or {}
         return {"rope_type": rope.get("type"), **rope}
 
-    def _eos_token_ids(self) -> tuple[int, ...]:
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
         """Chat models often name their end of turn in only one of these places."""
-        ids = {self.tokenizer.token_to_id(self._special_tokens().get("eos_token", ""))}
-        for config in (self.config, self._text_config, self._json("generation_config.json")):
+        ids = [self.vocabulary.id_of(self._special_tokens().get("eos_token", ""))]
+        for config in (self.config, self._text_config, self.read_json("generation_config.json")):
             value = config.get("eos_token_id")
-            ids.update(value if isinstance(value, list) else [value])
-        return tuple(sorted(token for token in ids if isinstance(token, int) and 0 <= token < self.vocab_size))
+            ids += value if isinstance(value, list) else [value]
+        return tuple(sorted({token for token in ids if isinstance(token, int) and 0 <= token < self.vocab_size}))
+
+    def _sampling_defaults(self) -> Sampling:
+        config = self.read_json("generation_config.json")
+        try:
+            checked = GenerationRequest.parse({key: config.get(key) for key in _SAMPLING_KEYS})
+        except RequestError as error:
+            raise SetupError(f"In {self.path / 'generation_config.json'}, {error} Mend it.") from error
+        return Sampling(**{key: getattr(checked, key) for key in _SAMPLING_KEYS})
 
     def _special_tokens(self) -> dict[str, str]:
         tokens = {}
-        for config in (self._json("special_tokens_map.json"), self._tokenizer_config):
+        converted_tokens = self.read_json(self.tokenizer_folder / SPECIAL_TOKENS_FILE)
+        for config in (self.read_json(SPECIAL_TOKENS_FILE), self._tokenizer_config, converted_tokens):
             for name, value in config.items():
                 content = value.get("content") if isinstance(value, dict) else value
                 if name.endswith("_token") and isinstance(content, str):
@@ -105,51 +166,96 @@ class ModelFolder:
         return tokens
 
     @cached_property
-    def _template(self) -> str | None:
-        template = (
-            self._text(TEMPLATE_FILE)
+    def templates(self) -> dict[str, str]:
+        """The chat template, and the one for requests with tools if that is another."""
+        found = (
+            _read_text(self.path / TEMPLATE_FILE)
             or self._tokenizer_config.get("chat_template")
-            or self._json("chat_template.json").get("chat_template")
+            or self.read_json("chat_template.json").get("chat_template")
         )
-        if isinstance(template, list):
-            template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
-        return template if isinstance(template, str) else None
+        if isinstance(found, list):
+            found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
+        named = found if isinstance(found, dict) else {"default": found}
+        for_tools = _read_text(self.path / "additional_chat_templates" / TOOLS_TEMPLATE_FILE) or named.get("tool_use")
+        templates = {TEMPLATE_FILE: named.get("default"), TOOLS_TEMPLATE_FILE: for_tools}
+        return {name: text for name, text in templates.items() if isinstance(text, str)}
 
     @cached_property
-    def _tokenizer_json(self) -> str:
-        if (text := self._text(TOKENIZER_FILE)) is not None:
-            return text
+    def tokenizer_folder(self) -> Path:
+        """This folder, or one with transformers' reading of its tokenizer."""
         if not self.has_tokenizer:
             raise SetupError(
-                f"{self.path} has no tokenizer: looked for {TOKENIZER_FILE}, vocab.json with merges.txt, "
+                f"{self.path} has no tokenizer: looked for {TOKENIZER_FILE}, vocab.json with merges.txt, vocab.txt, "
                 "tokenizer.model and spiece.model. Copy one from the model's repository."
             )
+        has_json = (self.path / TOKENIZER_FILE).exists()
+        has_code = "auto_map" in self._tokenizer_config
+        if has_json and not has_code and (self._is_plain() or not find_spec("transformers")):
+            return self.path
+        if has_code and not self._trust_remote_code and not (has_json and find_spec("transformers")):
+            raise self._untrusted()
+        if not find_spec("transformers"):
+            raise missing_extra(f"A tokenizer that is not just a {TOKENIZER_FILE}", "torch")
         try:
-            from transformers import AutoTokenizer
-        except ImportError as error:
-            raise missing_extra(f"A model with no {TOKENIZER_FILE}", "torch") from error
-        try:
-            converted: Any = AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
-            return str(converted.backend_tokenizer.to_str())
-        except Exception as error:
-            raise SetupError(f"Cannot convert the tokenizer in {self.path}: {error}") from error
+            return converted(self.path, self.config.get("model_type"), self._trust_remote_code)
+        except SetupError as error:
+            if has_code and not self._trust_remote_code:
+                raise self._untrusted() from error
+            if has_code or not has_json:
+                raise
+            _load_tokenizer(self.path / TOKENIZER_FILE)
+            log.warning("%s\nIts %s is used as it is.", error, TOKENIZER_FILE)
+            return self.path
 
-    def _text(self, name: str) -> str | None:
-        try:
-            return (self.path / name).read_text(encoding="utf-8-sig")
-        except FileNotFoundError:
-            return None
-        except UnicodeError as error:
-            raise SetupError(f"{self.path / name} is not UTF-8. Save it as UTF-8.") from error
-        except OSError as error:
-            raise SetupError(f"Cannot read {self.path / name}: {error.strerror}.") from error
+    def _is_plain(self) -> bool:
+        config = self._tokenizer_config
+        if config.get("tokenizer_class") not in _PLAIN_TOKENIZERS or config.get("split_special_tokens"):
+            return False
+        # transformers adds the tokens that only the config names.
+        added = {
+            token.content for token in _load_tokenizer(self.path / TOKENIZER_FILE).get_added_tokens_decoder().values()
+        }
+        named = [*(config.get("added_tokens_decoder") or {}).values(), *(config.get("additional_special_tokens") or ())]
+        named += [value for name, value in config.items() if name.endswith("_token") and isinstance(value, str | dict)]
+        return all((token.get("content") if isinstance(token, dict) else token) in added for token in named)
 
-    def _json(self, name: str) -> dict[str, Any]:
-        text = self._text(name)
+    def _untrusted(self) -> SetupError:
+        return SetupError(
+            f"The tokenizer in {self.path} is Python code that comes with the model. Read it, then pass "
+            "--trust-remote-code to let the workers run it."
+        )
+
+    def read_json(self, name: str | Path, shape: type = dict) -> Any:
+        """Empty if there is no such file."""
+        path = self.path / name
+        text = _read_text(path)
         try:
-            value = {} if text is None else json.loads(text)
+            value = shape() if text is None else json.loads(text)
         except ValueError as error:
-            raise SetupError(f"{self.path / name} is not valid JSON: {error}. Mend it or download it again.") from error
-        if not isinstance(value, dict):
-            raise SetupError(f"{self.path / name} must hold a JSON object. Mend it or download it again.")
+            raise SetupError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+        if not isinstance(value, shape):
+            kind = "object" if shape is dict else "list"
+            raise SetupError(f"{path} must hold a JSON {kind}. Mend it or download it again.")
         return value
+
+
+def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    text = _read_text(path)
+    try:
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text or "")
+    except Exception as error:
+        raise SetupError(f"{path} is damaged: {error}. Download it again.") from error
+    return tokenizer
+
+
+def _read_text(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            encoding = encoding_of(file.read(4))
+        return path.read_text(encoding)
+    except FileNotFoundError:
+        return None
+    except UnicodeError as error:
+        raise SetupError(f"{path} is not UTF-8. Save it as UTF-8.") from error
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error

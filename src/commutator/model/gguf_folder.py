@@ -1,44 +1,30 @@
 """Writes the small files of a model's folder from a GGUF's metadata alone, so that all else reads it as any model."""
 
 import json
-import os
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from commutator.model.card import TOKENIZER_FILE, digest_of
+from commutator.model.cache import cached_folder
+from commutator.model.card import TOKENIZER_FILE
 from commutator.model.gguf_tokenizer import CONTROL, build_tokenizer
 from commutator.protocol.errors import SetupError, missing_extra
 
-# Raise it whenever the files that are written here change.
-_CACHE_VERSION = 1
 # Many files name only one end token. llama.cpp also ends an answer on control tokens such as these.
-_ENDINGS = frozenset(
-    ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|return|>")
-)
+_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|call|>")
 
 
 def folder_for_gguf(path: str) -> str:
     """Kept in the user's cache, because a large vocabulary takes seconds to read."""
+
+    def write(folder: Path) -> None:
+        for name, content in _small_files(_metadata(path), path).items():
+            (folder / name).write_text(content, encoding="utf-8")
+
     try:
         status = Path(path).stat()
-        name = digest_of(os.fsencode(f"{_CACHE_VERSION} {path} {status.st_size} {status.st_mtime_ns}"))[:32]
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "commutator", "gguf", name)
-        if not folder.exists():
-            files = _small_files(_metadata(path), path)
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                draft = Path(scratch, name)
-                draft.mkdir()
-                for file, content in files.items():
-                    (draft / file).write_text(content, encoding="utf-8")
-                # Another process may have got there first.
-                with suppress(OSError):
-                    draft.rename(folder)
+        return str(cached_folder(f"gguf {path} {status.st_size} {status.st_mtime_ns}", write))
     except OSError as error:
-        raise SetupError(f"Cannot read {path} into the cache: {error}. XDG_CACHE_HOME moves the cache.") from error
-    return str(folder)
+        raise SetupError(f"Cannot read {path}: {error}.") from error
 
 
 def _metadata(path: str) -> dict[str, Any]:
@@ -76,6 +62,7 @@ def _small_files(metadata: dict[str, Any], path: str) -> dict[str, str]:
     }
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     tokenizer_config = {names[name]: tokens[token] for name, token in ids.items() if name in names}
+    tokenizer_config["tokenizer_class"] = "PreTrainedTokenizerFast"
     tokenizer_config["chat_template"] = metadata.get("tokenizer.chat_template")
     files = {"config.json": json.dumps(config), "tokenizer_config.json": json.dumps(tokenizer_config)}
     if tokenizer := build_tokenizer(vocabulary):

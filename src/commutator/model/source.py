@@ -7,9 +7,10 @@ from pathlib import Path
 
 from commutator.protocol.errors import SetupError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
-# Repositories often hold the same weights again for other runtimes.
-_OTHER_COPIES = ["*/*", "consolidated*"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.py"]
+# Repositories often hold the same weights again for other runtimes, in subfolders. The ones that we need are
+# additional_chat_templates, and the numbered modules of sentence-transformers.
+_OTHER_COPIES = ["[!0-9a]*/*", "consolidated*"]
 _PART = re.compile(r"-\d{5}-of-\d{5}")
 
 
@@ -52,7 +53,9 @@ class ModelSource:
         for pattern in ("model*.safetensors", "pytorch_model*.bin"):
             if self.repository:
                 # A snapshot's folder is named after its commit, so the weights match the small files.
-                _snapshot(self.repository, folder.name, [pattern], progress=not any(folder.glob(pattern)))
+                _snapshot(
+                    self.repository, folder.name, [pattern, f"[0-9]*/{pattern}"], progress=not any(folder.glob(pattern))
+                )
             if any(folder.glob(pattern)):
                 return
         raise SetupError(f"{self.name} has no weights: looked for model*.safetensors and pytorch_model*.bin.")

@@ -12,7 +12,7 @@ class StopFinder:
         self._stops = stops
         self._first_characters = frozenset(stop[0] for stop in stops)
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str) -> str:
         """The text that is now safe to show."""
@@ -22,8 +22,8 @@ class StopFinder:
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             # The stop that is complete first wins, as it would with one character at a time.
-            _, safe = min(matches)
-            self.found = True
+            end, safe = min(matches)
+            self.found = text[safe:end]
             self._held = ""
         else:
             safe = self._start_of_partial_stop(text)

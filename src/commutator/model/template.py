@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
@@ -45,6 +46,7 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        self.variables = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:

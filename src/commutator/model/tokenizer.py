@@ -12,7 +12,7 @@ from commutator.protocol.messages import pack_tokens
 log = logging.getLogger(__name__)
 
 # Text on which tokenizers tend to differ: runs of spaces and digits, case, combining marks, other scripts.
-_PROBES = (
+PROBES = (
     "Hello, world! It's 2024; we'LL see.",
     "  leading and trailing  ",
     "def f(x):\r\n\treturn  x**2   # 1234567  89\n\n\n",
@@ -44,7 +44,7 @@ class Tokenizer:
     def _fast_encoder(self, definition: str) -> Callable[[str, bool], bytes] | None:
         """fastokens is several times faster. Use it if it loads this tokenizer and gives the same ids."""
         added = [token.content for token in self._reference.get_added_tokens_decoder().values()]
-        probes = [*_PROBES, "".join(f"a {token} b{token}\n" for token in added[:256])]
+        probes = [*PROBES, "".join(f"a {token} b{token}\n" for token in added[:256])]
         try:
             fast = fastokens.Tokenizer.from_json_str(definition)
             fast.no_truncation()

@@ -18,6 +18,8 @@ from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.text_pipeline import TextPipeline
 from commutator.pipeline.token_pipeline import TokenPipeline
 from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.messages import Task
+from commutator.protocol.openai import ROUTES
 from commutator.router.router import RouterMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.discovery import Instance
@@ -69,7 +71,7 @@ class Catalog:
         if len(self._known_names) > _MAX_REMEMBERED_NAMES:
             del self._known_names[next(iter(self._known_names))]
 
-    def find(self, name: str | None) -> tuple[str, Pipeline]:
+    def find(self, name: str | None, task: Task | None = None) -> tuple[str, Pipeline]:
         """A request may leave the name out when there is only one model."""
         if name is None:
             if len(self.models) > 1:
@@ -84,6 +86,9 @@ class Catalog:
             message = f"The model {name[:256]!r} does not exist. Models served: {', '.join(self.models) or 'none'}."
             raise RequestError(Fault.NOT_FOUND, message, param="model", code="model_not_found")
         offer = offers[0] if len(offers) == 1 else random.choices(offers, [offer.pool.size for offer in offers])[0]
+        if task and task not in offer.card.tasks:
+            routes = " or ".join(ROUTES[served] for served in ROUTES if served in offer.card.tasks)
+            raise invalid(f"The model {name!r} does not serve {task}. Use {routes}.", "model")
         assert offer.pipeline is not None
         return name, offer.pipeline
 
@@ -151,14 +156,14 @@ class Catalog:
         spec = offer.card.tokens
         migrator = Migrator(offer.pool, self._migration_limit)
         if spec is None:
-            return TextPipeline(offer.card.tasks, migrator)
+            return TextPipeline(migrator)
         files = {}
         for name, digest in spec.files.items():
             content = await self._runtime.store.get_blob(digest)
             if content is None or digest_of(content) != digest:
                 raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
             files[name] = content
-        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files), migrator)
+        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files, offer.pool), migrator)
 
     def _refresh(self) -> None:
         models: dict[str, list[Offer]] = {}

@@ -1,13 +1,16 @@
 """What the pipeline gives an input: the pieces of an answer, whichever engine made them."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from commutator.protocol.openai import ChatRequest, CompletionRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
+
+Vector: TypeAlias = "array[float]"
 
 
 class TokenChance(Struct):
@@ -32,6 +35,8 @@ class Delta(Struct, gc=False):
     logprobs: list[TokenLogprobs] | None = None
     # Other fields of a chat delta, such as `tool_calls`.
     extra: dict[str, Any] | None = None
+    # The stop string that ended the choice.
+    stop: str | None = None
 
 
 class Sink(ABC):
@@ -56,6 +61,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -64,6 +70,8 @@ class Generation:
 
     choices: int
     run: Callable[[Sink], Awaitable[Usage]]
+    # Zero where only the engine can count.
+    prompt_tokens: int = 0
 
 
 class Pipeline(ABC):
@@ -76,3 +84,10 @@ class Pipeline(ABC):
 
     @abstractmethod
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation: ...
+
+    @abstractmethod
+    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
+        """A vector for each input, and the count of their tokens."""
+
+    @abstractmethod
+    async def count_tokens(self, request: ChatRequest, request_id: str) -> int: ...

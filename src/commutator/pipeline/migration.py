@@ -84,6 +84,18 @@ class Migrator:
                 self._remember(request, suspicion)
             raise
 
+    async def last_output(self, request: TokenRequest | TextRequest, decoder: msgspec.msgpack.Decoder[T]) -> T:
+        """For a request whose answer is one output."""
+        outputs: list[T] = []
+
+        async def read(stream: RemoteStream[T]) -> None:
+            outputs[:] = [output async for output in stream]
+
+        await self.run(request, decoder, read, lambda: True)
+        if not outputs:
+            raise RequestError(Fault.INTERNAL, "The engine gave no answer.")
+        return outputs[-1]
+
     def _earlier_losses(self, request: TokenRequest | TextRequest) -> int:
         if not self._suspects:
             return 0

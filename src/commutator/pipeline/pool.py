@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from commutator.model.card import ModelCard, WorkerDetails
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import DEPARTURES, Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import (
     GENERATE,
@@ -36,6 +37,7 @@ MAX_HOLD_S = 120.0
 # How long a request that was accepted waits for a worker to come back, as a restarted one does.
 WAIT_FOR_WORKER_S = 30.0
 _RESUBSCRIBE_S = 0.05
+_ASK_ATTEMPTS = 3
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 
@@ -83,6 +85,20 @@ class WorkerPool:
         finally:
             self.router.finish(ticket)
             self._assign()
+
+    async def ask(self, method: str, request: object, decoder: msgspec.msgpack.Decoder[T]) -> T:
+        """A short call with one output, which any worker can answer."""
+        for attempts_left in reversed(range(_ASK_ATTEMPTS)):
+            await self._wait_for_workers(1)
+            try:
+                with closing(random.choice(list(self._connections.values())).call(method, request, decoder)) as outputs:
+                    async for output in outputs:
+                        return output
+            except RequestError as error:
+                if error.code not in DEPARTURES or not attempts_left:
+                    raise
+            await asyncio.sleep(0)
+        raise RequestError(Fault.INTERNAL, "The worker gave no answer.")
 
     def _ticket_for(self, request: TokenRequest | TextRequest) -> Ticket:
         if isinstance(request, TextRequest):

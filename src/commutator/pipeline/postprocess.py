@@ -59,11 +59,12 @@ class ChoiceDecoder:
             if len(token_ids) >= self._max_tokens:
                 reason = "length"
                 break
+        delta = Delta(self._index, text, reason)
         if reason:
             self.finished = True
-            if not (stops and stops.found):
-                text += (stops.flush() if stops else "") + self._detokenizer.flush()
-        delta = Delta(self._index, text, reason)
+            delta.stop = stops.found if stops else None
+            if not delta.stop:
+                delta.text += (stops.flush() if stops else "") + self._detokenizer.flush()
         if output.logprobs and shown:
             delta.logprobs = list(map(self._describe, output.token_ids[:shown], output.logprobs))
         elif not text and not reason:

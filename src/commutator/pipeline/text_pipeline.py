@@ -1,5 +1,6 @@
 """The pipeline for engines that take OpenAI requests and answer with chunks."""
 
+from array import array
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage
+from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage, Vector
 from commutator.pipeline.migration import Migrator
-from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TEXT_BLOCK_SIZE, Task, TextRequest
-from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from commutator.runtime.stream import RemoteStream
 
 
@@ -39,6 +40,8 @@ class _Choice(Struct):
     delta: dict[str, Any] | None = None
     text: str | None = None
     finish_reason: str | None = None
+    # vLLM's, and TensorRT-LLM's: a stop string or a token id.
+    stop_reason: Any = None
     logprobs: _Logprobs | None = None
 
 
@@ -57,12 +60,30 @@ class _Chunk(Struct):
     usage: _Usage | None = None
 
 
+class _Embedding(Struct):
+    embedding: list[float]
+    index: int = 0
+
+
+class _Embeddings(Struct):
+    data: list[_Embedding]
+    usage: _Usage | None = None
+
+
+class _Nowhere(Sink):
+    def put(self, delta: Delta) -> bool:
+        return True
+
+    def start_over(self) -> bool:
+        return True
+
+
 _CHUNKS = msgspec.msgpack.Decoder(_Chunk)
+_EMBEDDINGS = msgspec.msgpack.Decoder(_Embeddings)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, tasks: tuple[str, ...], migrator: Migrator) -> None:
-        self._tasks = tasks
+    def __init__(self, migrator: Migrator) -> None:
         self._migrator = migrator
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
@@ -70,10 +91,20 @@ class TextPipeline(Pipeline):
         return self._prepare("chat", request, request_id, [request.body.get("tools"), request.messages], 1)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
-        if "completions" not in self._tasks:
-            raise invalid("This model's engine takes only chat requests. Use /v1/chat/completions.", "model")
         prompts = request.prompts()
         return self._prepare("completions", request, request_id, prompts[0], len(prompts))
+
+    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
+        request.inputs()
+        sent = TextRequest(request_id, msgspec.json.encode({**request.body, "encoding_format": "float"}), "embeddings")
+        result = await self._migrator.last_output(sent, _EMBEDDINGS)
+        vectors = [array("f", item.embedding) for item in sorted(result.data, key=lambda item: item.index)]
+        return vectors, (result.usage or _Usage()).prompt_tokens
+
+    async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
+        """Only the engine can count, and it does so by starting to answer."""
+        generation = await self.chat(ChatRequest.parse({**request.body, "max_tokens": 1}), request_id)
+        return (await generation.run(_Nowhere())).prompt_tokens
 
     def _prepare(
         self, task: Task, request: GenerationRequest, request_id: str, prompt: Any, prompts: int
@@ -121,4 +152,5 @@ def _as_delta(choice: _Choice) -> Delta:
     if not isinstance(text, str):
         raise RequestError(Fault.INTERNAL, "The engine sent a chunk whose `content` is not text.")
     logprobs = choice.logprobs.entries() if choice.logprobs else None
-    return Delta(choice.index, text, choice.finish_reason or None, logprobs, fields or None)
+    stop = choice.stop_reason if isinstance(choice.stop_reason, str) else None
+    return Delta(choice.index, text, choice.finish_reason or None, logprobs, fields or None, stop)

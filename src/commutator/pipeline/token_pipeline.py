@@ -1,73 +1,190 @@
 """The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
 
 import asyncio
+import math
+from array import array
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import msgspec
 
-from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage
+from commutator.model.detokenizer import Detokenizer, Vocabulary
+from commutator.model.parsing.parser import Parser
+from commutator.pipeline.conversation import Turn
+from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
 from commutator.pipeline.migration import Migrator
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
-from commutator.protocol.errors import first_error_only
-from commutator.protocol.messages import TokenOutput, TokenRequest
-from commutator.protocol.openai import ChatRequest, CompletionRequest, GenerationRequest
+from commutator.pipeline.sinks import Echoing, Parsing
+from commutator.protocol.errors import first_error_only, invalid, unsupported
+from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 from commutator.runtime.stream import RemoteStream
 
+T = TypeVar("T")
+
 _OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
+# Of one request, so that a long list does not fill the queue that all requests share.
+_CONCURRENT_INPUTS = 128
+
+
+@dataclass(slots=True)
+class _Choice:
+    request: TokenRequest
+    vocabulary: Vocabulary
+    wrap: Callable[[Sink], Sink] | None = None
+    free_until: int | None = None
+    reasoning_tokens: int = 0
 
 
 class TokenPipeline(Pipeline):
     def __init__(self, preprocessor: Preprocessor, migrator: Migrator) -> None:
         self._preprocessor = preprocessor
+        self._prompts = preprocessor.prompts
         self._migrator = migrator
-        self.can_chat = preprocessor.template is not None
+        self.can_chat = preprocessor.conversations is not None
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
-        return self._prepare(request, [await self._preprocessor.chat_prompt(request)], request_id)
+        request.refuse({"echo": (False,)}, "it is for /v1/completions")
+        turn, prompt = await self._render(request)
+        self._prompts.check_length(prompt, "messages")
+        vocabulary, wrap = self._prompts.vocabulary, None
+        if syntax := turn.syntax:
+            special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
+            vocabulary = vocabulary.showing(special)
+
+            def wrap(sink: Sink) -> Sink:
+                return Parsing(sink, Parser(syntax, special), several_calls=request.parallel_tool_calls is not False)
+
+        requests = self._preprocessor.token_requests(request, prompt, turn.schema, request_id)
+        return self._generation([_Choice(one, vocabulary, wrap, turn.free_until) for one in requests], request.n)
+
+    async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
+        return len((await self._render(request))[1]) // TOKEN_BYTES
+
+    async def _render(self, request: ChatRequest) -> tuple[Turn, bytes]:
+        if self._preprocessor.conversations is None:
+            raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
+        turn = self._preprocessor.conversations.plan(request)
+        # The template prints the special tokens that it wants.
+        return turn, await self._prompts.tokenize(turn.text, "messages", add_special_tokens=False)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
-        return self._prepare(request, await self._preprocessor.completion_prompts(request), request_id)
+        if request.echo and request.logprob_alternatives is not None:
+            raise unsupported("echo", "engines give no log-probabilities for a prompt. Leave out `logprobs`")
+        choices = []
+        for number, given in enumerate(request.prompts()):
+            prompt = await self._prompts.plain(given, "prompt")
+            requests = self._preprocessor.token_requests(
+                request, prompt, request.output_schema, f"{request_id}-{number}"
+            )
+            wrap = self._echo(given) if request.echo else None
+            choices += [_Choice(one, self._prompts.vocabulary, wrap) for one in requests]
+        return self._generation(choices, request.n)
 
-    def _prepare(self, request: GenerationRequest, prompts: list[bytes], request_id: str) -> Generation:
-        choices = [
-            choice
-            for number, prompt in enumerate(prompts)
-            for choice in self._preprocessor.token_requests(request, prompt, f"{request_id}-{number}")
-        ]
+    def _echo(self, prompt: str | list[int]) -> Callable[[Sink], Sink]:
+        decoder = Detokenizer(self._prompts.vocabulary)
+        text = prompt if isinstance(prompt, str) else "".join(map(decoder.push, prompt)) + decoder.flush()
+        return lambda sink: Echoing(sink, text)
+
+    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
+        places = asyncio.Semaphore(_CONCURRENT_INPUTS)
+        prompts = []
+        for given in request.inputs():
+            prompts.append(await self._prompts.plain(given, "input", room=0))
+            await asyncio.sleep(0)
+
+        async def embed(number: int, prompt: bytes) -> Vector:
+            async with places:
+                sent = TokenRequest(f"{request_id}-{number}", prompt, Stopping(max_tokens=1))
+                output = await self._migrator.last_output(sent, _OUTPUTS)
+            return _shortened(array("f", output.embedding or b""), request.dimensions)
+
+        vectors = await _all(embed(*numbered) for numbered in enumerate(prompts))
+        return vectors, sum(map(len, prompts)) // TOKEN_BYTES
+
+    def _generation(self, choices: list[_Choice], each_prompt: int | None) -> Generation:
+        # A prompt counts once, however many choices it has.
+        prompt_tokens = sum(choice.request.prompt_length for choice in choices[::each_prompt])
 
         async def run(sink: Sink) -> Usage:
-            decoders = await self._run_choices(choices, sink)
-            # A prompt counts once, however many choices it has.
-            firsts = slice(None, None, request.n)
+            if len(choices) == 1:
+                decoders = [await self._run_choice(0, choices[0], sink)]
+            else:
+                decoders = await _all(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
             return Usage(
-                prompt_tokens=sum(choice.prompt_length for choice in choices[firsts]),
+                prompt_tokens,
                 completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
-                cached_tokens=sum(decoder.cached_tokens or 0 for decoder in decoders[firsts]),
+                cached_tokens=sum(decoder.cached_tokens or 0 for decoder in decoders[::each_prompt]),
+                reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
             )
 
-        return Generation(len(choices), run)
+        return Generation(len(choices), run, prompt_tokens)
 
-    async def _run_choices(self, choices: list[TokenRequest], sink: Sink) -> list[ChoiceDecoder]:
-        if len(choices) == 1:
-            return [await self._run_choice(0, choices[0], sink)]
-        with first_error_only():
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._run_choice(*choice, sink)) for choice in enumerate(choices)]
-        return [task.result() for task in tasks]
+    async def _run_choice(self, index: int, choice: _Choice, sink: Sink) -> ChoiceDecoder:
+        request = choice.request
+        sink = choice.wrap(sink) if choice.wrap else sink
+        decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
+        if isinstance(sink, Parsing):
+            sink.count_tokens = decoder.token_ids.__len__
+        if choice.free_until is None or await self._reason(request, choice.free_until, decoder, sink):
+            await self._stream(request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
+        if not decoder.finished:
+            decoder.push(TokenOutput([], "stop"))
+        choice.reasoning_tokens = sink.reasoning_tokens if isinstance(sink, Parsing) else 0
+        return decoder
 
-    async def _run_choice(self, index: int, request: TokenRequest, sink: Sink) -> ChoiceDecoder:
-        decoder = ChoiceDecoder(index, request.stopping, self._preprocessor.tokenizer.vocabulary, sink)
+    async def _reason(self, request: TokenRequest, last: int, decoder: ChoiceDecoder, sink: Sink) -> bool:
+        """A request of its own with no schema, which works on any engine. True if the answer is still to come."""
+        stopping = msgspec.structs.replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, last))
+
+        def push(output: TokenOutput) -> bool:
+            if last in decoder.token_ids[-1:]:
+                return False
+            if last in output.token_ids:
+                del output.token_ids[output.token_ids.index(last) + 1 :]
+                output.finish_reason = None
+            return decoder.push(output)
+
+        free = msgspec.structs.replace(request, stopping=stopping, json_schema=None)
+        await self._stream(free, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
+        return not decoder.finished and last in decoder.token_ids[-1:]
+
+    async def _stream(
+        self,
+        request: TokenRequest,
+        decoder: ChoiceDecoder,
+        push: Callable[[TokenOutput], bool],
+        sink: Sink,
+        done: Callable[[], bool] = lambda: False,
+    ) -> None:
+        start = len(decoder.token_ids)
 
         async def read(outputs: RemoteStream[TokenOutput]) -> None:
-            while await outputs.forward(decoder.push) and not decoder.finished:
+            while not done() and await outputs.forward(push) and not decoder.finished:
                 await sink.drain()
 
         def prepare_to_resume() -> bool:
             # The decoder stays, with any half character or half stop string that it holds.
-            request.generated = decoder.token_ids.tobytes()
+            request.generated = decoder.token_ids[start:].tobytes()
             return True
 
         await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume)
-        if not decoder.finished:
-            decoder.push(TokenOutput([], "stop"))
-        return decoder
+
+
+async def _all(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    with first_error_only():
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(step) for step in steps]
+    return [task.result() for task in tasks]
+
+
+def _shortened(vector: Vector, dimensions: int | None) -> Vector:
+    """As OpenAI does it: the first values, scaled back to the same length."""
+    if dimensions is None or dimensions == len(vector):
+        return vector
+    if dimensions > len(vector):
+        raise invalid(f"`dimensions` may be at most this model's {len(vector)}.", "dimensions")
+    scale = math.hypot(*vector) / (math.hypot(*vector[:dimensions]) or 1)
+    return array("f", (value * scale for value in vector[:dimensions]))

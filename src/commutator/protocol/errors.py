@@ -13,6 +13,7 @@ class Fault(StrEnum):
     """Whose fault a failed request was. The values travel on the wire."""
 
     INVALID_REQUEST = "invalid_request"
+    UNAUTHORIZED = "unauthorized"
     NOT_FOUND = "not_found"
     TOO_LARGE = "too_large"
     SLOW_CONSUMER = "slow_consumer"

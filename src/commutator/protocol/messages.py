@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 TokenIds: TypeAlias = "array[int]"
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -17,6 +18,7 @@ TEXT_BLOCK_SIZE = 32
 # The methods that a worker serves.
 GENERATE = "generate"
 KV_EVENTS = "kv_events"
+TOKENIZE = "tokenize"
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -86,6 +88,14 @@ class TokenRequest(Struct, omit_defaults=True):
     def prompt_length(self) -> int:
         return len(self.prompt) // TOKEN_BYTES
 
+    def after(self, tokens: bytes) -> "TokenRequest":
+        """The request for what follows these tokens of the answer, which join the prompt."""
+        if not tokens:
+            return self
+        done, limits = len(tokens) // TOKEN_BYTES, self.stopping
+        limits = replace(limits, max_tokens=limits.max_tokens - done, min_tokens=max(0, limits.min_tokens - done))
+        return replace(self, prompt=self.prompt + tokens, generated=b"", stopping=limits)
+
 
 class Logprobs(Struct):
     chosen: float
@@ -100,12 +110,21 @@ class TokenOutput(Struct, omit_defaults=True, gc=False):
     logprobs: list[Logprobs] | None = None
     # Prompt tokens that came from the KV cache; on one output only.
     cached_tokens: int | None = None
+    # The one output of an engine whose task is embeddings: little-endian float32.
+    embedding: bytes | None = None
+
+
+class TokenizeRequest(Struct):
+    """For a worker whose tokenizer is Python code. Its one output is the packed ids."""
+
+    text: str
+    add_special_tokens: bool
 
 
 class TextRequest(Struct):
     """For an engine that does its own templating and tokenizing: an OpenAI request as JSON.
 
-    Its outputs are the chunks of OpenAI's streamed response.
+    Its outputs are the chunks of OpenAI's streamed response, or the whole response for embeddings.
     """
 
     id: str

@@ -1,14 +1,16 @@
 """OpenAI's requests, validated. Unknown fields are accepted; null means the same as absent."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 
 from commutator.protocol.errors import invalid, unsupported
 
+ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions", "embeddings": "/v1/embeddings"}
 MAX_CHOICES = 128
+MAX_INPUTS = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 ANY_JSON_OBJECT = '{"type":"object"}'
@@ -19,6 +21,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+_Prompts: TypeAlias = str | Annotated[list[str | _Count | list[_Count]], Meta(min_length=1)]
 
 _ERROR_PLACE = re.compile(r" - at (?:`key` in )?`\$\.(.+)`$")
 _MISSING_FIELD = re.compile(r"missing required field `(\w+)`")
@@ -44,10 +47,36 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
 
 
-class GenerationRequest(Struct, kw_only=True, dict=True):
+class Request(Struct, kw_only=True, dict=True):
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise invalid("The request must be a JSON object.")
+        try:
+            request = msgspec.convert(body, cls, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise _explain(str(error)) from None
+        request.__dict__["body"] = body
+        return request
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """The request as it came, with the fields that are not declared here."""
+        body: dict[str, Any] = self.__dict__["body"]
+        return body
+
+    def refuse(self, neutral_values: dict[str, tuple[Any, ...]], reason: str) -> None:
+        """For options that would change the answer, except with the values listed."""
+        for name in neutral_values.keys() & self.body.keys():
+            if self.body[name] is not None and self.body[name] not in neutral_values[name]:
+                raise unsupported(name, f"{reason}. Leave it out")
+
+
+class GenerationRequest(Request, kw_only=True):
     """The options that chat and text completions share."""
 
-    model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
@@ -68,23 +97,6 @@ class GenerationRequest(Struct, kw_only=True, dict=True):
     response_format: ResponseFormat | None = None
     cache_salt: str | None = None
     nvext: Nvext | None = None
-
-    @classmethod
-    def parse(cls, body: Any) -> Self:
-        if not isinstance(body, dict):
-            raise invalid("The request must be a JSON object.")
-        try:
-            request = msgspec.convert(body, cls, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise _explain(str(error)) from None
-        request.__dict__["body"] = body
-        return request
-
-    @property
-    def body(self) -> dict[str, Any]:
-        """The request as it came, with the fields that are not declared here."""
-        body: dict[str, Any] = self.__dict__["body"]
-        return body
 
     @property
     def token_limit(self) -> int | None:
@@ -116,12 +128,53 @@ def _explain(problem: str) -> Exception:
     return invalid(f"The request is not valid: {problem}.")
 
 
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class _Tools(Request, kw_only=True):
+    tools: list[Tool]
+
+
+class _Choice(Request, kw_only=True):
+    tool_choice: Tool
+
+
 class ChatRequest(GenerationRequest, kw_only=True):
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     max_completion_tokens: _Positive | None = None
     logprobs: bool | None = None
     top_logprobs: _Alternatives | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        """As the client wrote them, since a template prints them."""
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    def functions(self) -> list[Function]:
+        """Checked only here, because a text engine may know other kinds of tool."""
+        return [tool.function for tool in _Tools.parse({"tools": self.offered_tools}).tools]
+
+    def forced_function(self) -> str | None:
+        if not isinstance(self.tool_choice, dict):
+            return None
+        if self.tool_choice.get("type") != "function":
+            raise unsupported("tool_choice", "its `type` must be function")
+        return _Choice.parse({"tool_choice": self.tool_choice}).tool_choice.function.name
 
     @property
     def token_limit(self) -> int | None:
@@ -135,28 +188,42 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: str | Annotated[list[str | _Count | list[_Count]], Meta(min_length=1)]
+    prompt: _Prompts
     logprobs: _Alternatives | Literal[False] | None = None
+    echo: bool | None = None
 
     @property
     def logprob_alternatives(self) -> int | None:
         return None if self.logprobs is False else self.logprobs
 
     def prompts(self) -> list[str | list[int]]:
-        prompts = self._split_prompts()
+        prompts = _split(self.prompt, "prompt")
         if len(prompts) * (self.n or 1) > MAX_CHOICES:
             raise invalid(f"Prompts times `n` may be at most {MAX_CHOICES}. Send several requests.", "prompt")
         return prompts
 
-    def _split_prompts(self) -> list[str | list[int]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        token_ids = [item for item in self.prompt if isinstance(item, int)]
-        if not token_ids:
-            return [item for item in self.prompt if not isinstance(item, int)]
-        if len(token_ids) < len(self.prompt):
-            raise invalid("`prompt` must be text, token ids, or a list of either.", "prompt")
-        return [token_ids]
+
+class EmbeddingRequest(Request, kw_only=True):
+    input: _Prompts
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: _Positive | None = None
+
+    def inputs(self) -> list[str | list[int]]:
+        inputs = _split(self.input, "input")
+        if len(inputs) > MAX_INPUTS:
+            raise invalid(f"`input` may hold at most {MAX_INPUTS} texts. Send several requests.", "input")
+        return inputs
+
+
+def _split(prompts: _Prompts, param: str) -> list[str | list[int]]:
+    if isinstance(prompts, str):
+        return [prompts]
+    token_ids = [item for item in prompts if isinstance(item, int)]
+    if not token_ids:
+        return [item for item in prompts if not isinstance(item, int)]
+    if len(token_ids) < len(prompts):
+        raise invalid(f"`{param}` must be text, token ids, or a list of either.", param)
+    return [token_ids]
 
 
 def text_of(content: Any) -> str:
@@ -165,9 +232,11 @@ def text_of(content: Any) -> str:
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise invalid("A message's `content` must be text or a list of parts.", "messages")
-    for part in content:
-        if part.get("type") != "text":
-            raise unsupported("messages", f"this model takes only `text` parts, not {part.get('type')!r}")
-        if not isinstance(part.get("text"), str):
+    # A refusal is how OpenAI's own answers can come back as history.
+    texts = [part.get(part.get("type")) if part.get("type") in ("text", "refusal") else part for part in content]
+    for text in texts:
+        if isinstance(text, dict):
+            raise unsupported("messages", f"this model takes only `text` parts, not {text.get('type')!r}")
+        if not isinstance(text, str):
             raise invalid("A `text` part must have a `text` string.", "messages")
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(texts)

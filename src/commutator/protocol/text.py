@@ -1,7 +1,11 @@
-"""Text as people's tools save it."""
+"""Text as people's tools save it, and a bound on the JSON in it."""
 
 import codecs
+from typing import Any
 
+from commutator.protocol.errors import RequestError, invalid
+
+MAX_NESTING = 64
 _BYTE_ORDER_MARKS = (
     # UTF-32's little-endian mark starts with UTF-16's.
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -12,3 +16,21 @@ _BYTE_ORDER_MARKS = (
 def encoding_of(start: bytes) -> str:
     """Windows tools often save text as UTF-16, or put a byte-order mark before UTF-8."""
     return next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), "utf-8-sig")
+
+
+def check_nesting(value: Any) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise too_deep()
+
+
+def too_deep() -> RequestError:
+    return invalid(f"The request is nested too deeply: more than {MAX_NESTING} levels.")

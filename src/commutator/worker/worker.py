@@ -10,12 +10,13 @@ import msgspec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import SetupError, engine_lost
-from commutator.protocol.messages import GENERATE, KV_EVENTS, TextRequest, TokenRequest
+from commutator.protocol.messages import GENERATE, KV_EVENTS, TOKENIZE, TextRequest, TokenizeRequest, TokenRequest
 from commutator.runtime.address import Endpoint
 from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
 from commutator.worker.activity import Activity
+from commutator.worker.tokenizing import tokenizing_with_code
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ async def _serve_one_life(
         GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
         KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
     }
+    if card.tokens and activity.spec.folder.tokenizer_is_code:
+        methods[TOKENIZE] = Method(await tokenizing_with_code(activity.spec), TokenizeRequest)
     details = WorkerDetails(card, ranks=limits.ranks, max_requests=limits.max_requests)
     instance = await runtime.serve(endpoint, methods, msgspec.to_builtins(details))
     # Tasks of their own, because the engine must outlive a cancellation for the drain to finish.
@@ -99,5 +102,5 @@ async def _publish_card(runtime: Runtime, activity: Activity) -> ModelCard:
     for content in spec.folder.files.values():
         await runtime.store.put_blob(digest_of(content), content)
     context_length = engine.limits.context_length or spec.folder.context_length(spec.context_length)
-    tokens = spec.folder.token_spec(context_length, activity.block_size)
+    tokens = spec.folder.token_spec(context_length, activity.block_size, spec.tool_parser, spec.reasoning_parser)
     return ModelCard(CARD_VERSION, spec.model_name, tokens, engine.tasks)

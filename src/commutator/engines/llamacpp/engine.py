@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from commutator.engines.llamacpp.lost_tokens import LostTokens
-from commutator.engines.resume import PromptEngine, joined
+from commutator.engines.resume import PromptEngine
 from commutator.engines.servers.http import HttpEngine, cut_short, decode, error_from
 from commutator.engines.servers.process import ServerProcess
 from commutator.protocol.engine import EngineLimits
@@ -73,8 +73,6 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
         stopping = request.stopping
         if request.salt:
             raise unsupported("cache_salt", "llama.cpp has one cache for all requests")
-        if stopping.min_tokens and request.json_schema:
-            raise unsupported("min_tokens", "llama.cpp cannot combine it with structured output")
         made: list[int] = []
         if stopping.min_tokens:
             # It has no minimum. So those tokens are a request of their own, in which nothing can end the answer.
@@ -86,7 +84,7 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                     yield output
             if whole:
                 return
-        rest = joined(request, pack_tokens(made))
+        rest = request.after(pack_tokens(made))
         async with aclosing(self._stream(rest, may_end=True, is_last=True)) as outputs:
             async for output in outputs:
                 yield output

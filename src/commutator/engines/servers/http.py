@@ -121,7 +121,8 @@ def error_from(status: int, body: bytes | dict[str, Any]) -> RequestError:
         status = code
     elif status == 500 and fields.get("type") == "invalid_request_error":
         status = 400
-    if status in (400, 413, 422):
+    # 404 and 501 are what a server answers for a route that its model cannot serve.
+    if status in (400, 404, 413, 422, 501):
         return invalid(message, param if isinstance(param, str) else None, code if isinstance(code, str) else None)
     if status in (401, 403):
         return RequestError(Fault.INTERNAL, f"The engine refused this worker. Set {ENGINE_KEY_VARIABLE} to its key.")

@@ -10,11 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from commutator.engines.batching import BatchingEngine, Job, fit_context
 from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.attention import IMPLEMENTATION, CacheShape, KvCache
+from commutator.engines.torch.embedding import EmbeddingEngine
+from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.memory import MAX_HOST_CACHE_BYTES, MemoryPlan, host_memory_bytes
 from commutator.engines.torch.model import PagedModel
 from commutator.engines.torch.packed_linear import pack_linear_layers
 from commutator.engines.torch.runner import TorchRunner
 from commutator.engines.torch.support import parse_options
+from commutator.protocol.engine import TokenEngine
 from commutator.protocol.errors import SetupError
 from commutator.scheduling.scheduler import Scheduler
 
@@ -25,12 +28,14 @@ _RUNTIME_BYTES = 768 << 20
 _ACTIVATION_WIDTHS = 24
 
 
-def load(spec: EngineSpec) -> BatchingEngine:
+def load(spec: EngineSpec) -> TokenEngine:
     options = parse_options(spec)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     device = _device(options.device)
     options.max_step_tokens = options.max_step_tokens or _STEP_TOKENS[device.type]
+    if spec.folder.embeds:
+        return EmbeddingEngine(spec, device, _dtype(spec.dtype, None, device))
     config, parameters = _read_config(spec)
     dtype = _dtype(spec.dtype, config, device)
     heads = config.num_attention_heads
@@ -54,7 +59,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
     context_length = fit_context(spec, scheduler)
     model = _load_weights(spec, config, dtype, device)
     cache = _allocate(shape, blocks, spec.block_size, dtype, device)
-    runner = TorchRunner(PagedModel(model, cache))
+    runner = TorchRunner(PagedModel(model, cache), Grammars(spec.folder))
     return BatchingEngine(scheduler, runner, context_length=context_length, vocab_size=config.vocab_size)
 
 
@@ -80,7 +85,7 @@ def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
         return dtype
     if device.type == "cpu":
         return torch.float32
-    if config.dtype == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
+    if getattr(config, "dtype", None) == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16
 

@@ -5,23 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 from commutator.engines.batching import Job, Sample
 from commutator.engines.torch.attention import Span
+from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.model import PagedModel, Piece
 from commutator.engines.torch.sampler import sample
 from commutator.protocol.errors import unsupported
-from commutator.protocol.messages import TokenRequest
 from commutator.scheduling.scheduler import Step
 
 
 class TorchRunner:
-    def __init__(self, model: PagedModel) -> None:
+    def __init__(self, model: PagedModel, grammars: Grammars) -> None:
         self.model = model
+        self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
 
-    def check(self, request: TokenRequest) -> None:
-        if request.json_schema:
-            raise unsupported("response_format", "the built-in engine cannot honour it")
-        if request.media:
+    async def prepare(self, job: Job) -> None:
+        if job.request.media:
             raise unsupported("media", "this worker has no source of embeddings")
+        if job.request.json_schema:
+            job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 
     async def run(self, step: Step[Job]) -> list[Sample]:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._compute, step)

@@ -24,6 +24,8 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
     scores = logits.clone()
     for row, job in zip(scores, jobs, strict=True):
         _penalize(row, job)
+        if job.grammar:
+            job.grammar.mask(row)
         sampling = job.request.sampling
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
         if temperature >= _GREEDY_BELOW:
@@ -32,7 +34,11 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
             row += _gumbel_noise(row, job.seed, len(job.tokens))
     token_ids = scores.argmax(dim=-1).tolist()
     return [
-        Sample(token_id, _logprobs(logits[index], token_id, job.request.logprobs))
+        Sample(
+            token_id,
+            _logprobs(logits[index], token_id, job.request.logprobs),
+            job.grammar and job.grammar.accept(token_id),
+        )
         for index, (token_id, job) in enumerate(zip(token_ids, jobs, strict=True))
     ]
 

@@ -29,12 +29,14 @@ def prepare(spec: EngineSpec) -> None:
         raise missing_extra("The built-in engine (out=torch)", "torch")
     if not spec.folder.config:
         raise SetupError(f"{spec.folder.path} has no config.json. Pass the folder of a transformers model.")
-    if reason := _refusal(spec.folder):
+    if reason := refusal(spec.folder):
         raise SetupError(f"The built-in engine cannot run {spec.model_name}: {reason}. {USE_VLLM}")
     spec.model.fetch_weights()
 
 
-def _refusal(folder: ModelFolder) -> str | None:
+def refusal(folder: ModelFolder) -> str | None:
+    if folder.embeds:
+        return None
     config = folder.config
     if config.get("model_type") not in MODEL_TYPES:
         return f"its architecture is {config.get('model_type')!r}, not one of {', '.join(MODEL_TYPES)}"

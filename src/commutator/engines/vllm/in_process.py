@@ -56,6 +56,8 @@ class Vllm(PromptEngine):
         # vLLM numbers its ranks across machines, and ours start at 0.
         self._ranks = sorted(llm.engine_core.engine_ranks_managed)
         self._routes_ranks = parallel.data_parallel_size > 1
+        if config.model_config.runner_type == "pooling":
+            self.tasks = ("embeddings",)
         self.limits = EngineLimits(
             context_length=config.model_config.max_model_len,
             block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
@@ -89,6 +91,9 @@ class Vllm(PromptEngine):
         rank = self._ranks[request.rank] if self._routes_ranks else None
         first = True
         try:
+            if "embeddings" in self.tasks:
+                yield await self._embed(prompt, request.id)
+                return
             # Closing vLLM's generator aborts its request.
             results = self._llm.generate(prompt, _sampling_params(request), request.id, data_parallel_rank=rank)
             async with aclosing(results):
@@ -105,6 +110,12 @@ class Vllm(PromptEngine):
                 await asyncio.sleep(_WITHDRAW_S)
                 raise engine_lost("vLLM's engine died.") from error
             raise _meaning_of(error) from error
+
+    async def _embed(self, prompt: dict[str, Any], request_id: str) -> TokenOutput:
+        from vllm import PoolingParams
+
+        results = [result async for result in self._llm.encode(prompt, PoolingParams(task="embed"), request_id)]
+        return TokenOutput([], "stop", embedding=results[-1].outputs.data.float().numpy().tobytes())
 
 
 def _sampling_params(request: TokenRequest) -> Any:

@@ -1,43 +1,37 @@
-"""OpenAI's responses, whole and as server-sent events."""
+"""OpenAI's chat completions, text completions and embeddings."""
 
-import secrets
+import base64
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar
 
-import msgspec
-
 from commutator.frontend.answers import Answer
-from commutator.pipeline.generation import Delta, TokenLogprobs, Usage
+from commutator.frontend.formats.reply import STATUS, Reply, encode
+from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage, Vector
 from commutator.protocol.errors import Fault, RequestError
-from commutator.protocol.openai import GenerationRequest
+from commutator.protocol.openai import EmbeddingRequest, GenerationRequest
 
-_encode = msgspec.json.Encoder().encode
 _DONE = b"data: [DONE]\n\n"
 
-_STATUS_AND_TYPE = {
-    Fault.INVALID_REQUEST: (400, "invalid_request_error"),
-    Fault.NOT_FOUND: (404, "invalid_request_error"),
-    Fault.SLOW_CONSUMER: (408, "invalid_request_error"),
-    Fault.TOO_LARGE: (413, "invalid_request_error"),
-    Fault.OVERLOADED: (429, "rate_limit_error"),
-    Fault.INTERNAL: (500, "server_error"),
-    Fault.UNAVAILABLE: (503, "server_error"),
-}
 
-
-def error_response(error: RequestError) -> tuple[int, dict[str, Any]]:
-    status, kind = _STATUS_AND_TYPE[error.fault]
+def error_body(error: RequestError) -> dict[str, Any]:
+    kind = "server_error" if STATUS[error.fault] >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if error.fault is Fault.OVERLOADED else kind
     code = error.code or error.fault.value
-    return status, {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
 
 
-def error_events(error: RequestError) -> bytes:
-    return _event(error_response(error)[1]) + _DONE
+def embeddings_response(model: str, request: EmbeddingRequest, vectors: list[Vector], tokens: int) -> dict[str, Any]:
+    packed = request.encoding_format == "base64"
+    data = [
+        {"object": "embedding", "index": index, "embedding": base64.b64encode(one).decode() if packed else one.tolist()}
+        for index, one in enumerate(vectors)
+    ]
+    return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
 def _event(value: Any) -> bytes:
-    return b"data: " + _encode(value) + b"\n\n"
+    return b"data: " + encode(value) + b"\n\n"
 
 
 def _usage(usage: Usage) -> dict[str, Any]:
@@ -46,18 +40,16 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
-class Reply(ABC):
-    """Writes the response to one request."""
-
-    ID_PREFIX: ClassVar[str]
+class _ChoicesReply(Reply):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, model: str, request: GenerationRequest) -> None:
-        self.id = self.ID_PREFIX + secrets.token_hex(12)
+        super().__init__()
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._templates: list[bytes] = []
@@ -66,21 +58,23 @@ class Reply(ABC):
         choices = [self._whole_choice(index, answer) for index, answer in enumerate(answers)]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
-    def opening_events(self, choices: int) -> bytes:
-        """Call before `event`."""
+    def opening_events(self, generation: Generation) -> bytes:
         # Nearly every event differs only in its text, so the rest is a template made once.
-        for index in range(choices):
-            before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(_encode("\0"))
+        for index in range(generation.choices):
+            before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(encode("\0"))
             self._templates.append(before + b"%b" + after)
         return b""
 
     def event(self, delta: Delta) -> bytes:
         if delta.finish_reason or delta.logprobs or delta.extra:
             return self._full_event(delta)
-        return self._templates[delta.index] % _encode(delta.text)
+        return self._templates[delta.index] % encode(delta.text)
 
     def closing_events(self, usage: Usage) -> bytes:
         return self._chunk([], _usage(usage)) + _DONE if self._include_usage else _DONE
+
+    def error_events(self, error: RequestError) -> bytes:
+        return _event(error_body(error)) + _DONE
 
     def _full_event(self, delta: Delta) -> bytes:
         return self._chunk([self._streamed_choice(delta)])
@@ -96,29 +90,35 @@ class Reply(ABC):
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]: ...
 
 
-class ChatReply(Reply):
+class ChatReply(_ChoicesReply):
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = "chat.completion.chunk"
 
-    def opening_events(self, choices: int) -> bytes:
-        roles = (self._full_event(Delta(index, "", extra={"role": "assistant"})) for index in range(choices))
-        return super().opening_events(choices) + b"".join(roles)
+    def opening_events(self, generation: Generation) -> bytes:
+        roles = (
+            self._full_event(Delta(index, "", extra={"role": "assistant", "content": ""}))
+            for index in range(generation.choices)
+        )
+        return super().opening_events(generation) + b"".join(roles)
 
     def _whole_choice(self, index: int, answer: Answer) -> dict[str, Any]:
         content = answer.text or (None if answer.extra.get("tool_calls") else "")
         message = {"role": "assistant", "content": content, **answer.extra}
+        if calls := answer.extra.get("tool_calls"):
+            message["tool_calls"] = [{key: value for key, value in call.items() if key != "index"} for call in calls]
         return {"index": index, "message": message, **self._ending(answer)}
 
     def _streamed_choice(self, delta: Delta) -> dict[str, Any]:
-        return {"index": delta.index, "delta": {"content": delta.text, **(delta.extra or {})}, **self._ending(delta)}
+        text = {"content": delta.text} if delta.text or not delta.extra else {}
+        return {"index": delta.index, "delta": text | (delta.extra or {}), **self._ending(delta)}
 
     @staticmethod
     def _ending(part: Answer | Delta) -> dict[str, Any]:
         return {"logprobs": {"content": part.logprobs} if part.logprobs else None, "finish_reason": part.finish_reason}
 
 
-class CompletionReply(Reply):
+class CompletionReply(_ChoicesReply):
     ID_PREFIX = "cmpl-"
     OBJECT = CHUNK_OBJECT = "text_completion"
 

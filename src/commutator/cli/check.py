@@ -1,0 +1,124 @@
+"""`commutator check`: how a model's files are understood, before any weights load."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+import tokenizers
+
+from commutator.cli.parser import add_model_flags
+from commutator.engines.spec import EngineSpec
+from commutator.engines.torch.support import refusal
+from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
+from commutator.model.folder import ModelFolder
+from commutator.model.source import ModelSource
+from commutator.model.tokenizer import PROBES, Tokenizer
+from commutator.pipeline.conversation import Conversations
+from commutator.protocol.errors import RequestError, SetupError
+from commutator.protocol.openai import ChatRequest
+
+_SAMPLE = ChatRequest.parse({"messages": [{"role": "user", "content": "Hello!"}]})
+
+
+def check(arguments: list[str]) -> int:
+    """Returns the exit status: 1 if the model cannot be served."""
+    parser = argparse.ArgumentParser("commutator check", description=__doc__.partition(": ")[2], allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder or a GGUF file")
+    add_model_flags(parser.add_argument)
+    flags = parser.parse_args(arguments)
+    spec = EngineSpec(
+        "torch",
+        flags.model,
+        source=ModelSource.find(flags.model, flags.revision),
+        trust_remote_code=bool(flags.trust_remote_code),
+        tool_parser=flags.tool_call_parser,
+        reasoning_parser=flags.reasoning_parser,
+    )
+    try:
+        for label, finding in _findings(spec):
+            print(f"{label:<18}{finding}", flush=True)
+    except SetupError as error:
+        print(f"{'Cannot be served':<18}{error}")
+        return 1
+    return 0
+
+
+def _findings(spec: EngineSpec) -> Iterator[tuple[str, str]]:
+    folder, source = spec.folder, spec.model
+    yield "Files", source.gguf or source.folder
+    if source.gguf and not folder.has_tokenizer:
+        yield "Tokenizer", "of a kind not known here, so out=llamacpp leaves all text to llama.cpp"
+        return
+    yield "Tokenizer", _tokenizer(folder)
+    try:
+        yield "Context length", f"{folder.context_length(None):,} tokens"
+    except SetupError as error:
+        yield "Missing", str(error)
+    card = folder.token_spec(1, 1, spec.tool_parser, spec.reasoning_parser)
+    if folder.embeds:
+        yield "Serves", "embeddings"
+    else:
+        ends = [
+            f"{token} {_quoted(folder.vocabulary.bytes_of(token).decode(errors='replace'))}"
+            for token in card.eos_token_ids
+        ]
+        yield ("End tokens", ", ".join(ends)) if ends else ("Missing", "an end token, so answers run to max_tokens")
+        defaults = {
+            name: value
+            for name in card.sampling.__struct_fields__
+            if (value := getattr(card.sampling, name)) is not None
+        }
+        yield "Sampling", ", ".join(f"{name} {value}" for name, value in defaults.items()) or "no defaults of its own"
+        yield from _chat(folder, card)
+    if source.gguf:
+        yield "Engine", "out=llamacpp"
+        return
+    reason = refusal(folder)
+    yield "Engine", f"out=vllm or out=sglang; not the built-in one, because {reason}" if reason else "any"
+    if not source.repository and not any(any(folder.path.glob(name)) for name in ("*.safetensors", "*.bin")):
+        yield "Missing", "the weights: looked for *.safetensors and *.bin"
+
+
+def _tokenizer(folder: ModelFolder) -> str:
+    size = f"{folder.vocabulary.size:,} tokens"
+    if folder.tokenizer_is_code:
+        return f"Python code, which the workers run; {size}"
+    kind = type(folder.tokenizer.model).__name__
+    library = "fastokens" if Tokenizer(folder.files[TOKENIZER_FILE].decode()).is_fast else "tokenizers"
+    if folder.tokenizer_folder == folder.path:
+        return f"{kind}, {size}, run by {library}"
+    note = ""
+    if (folder.path / TOKENIZER_FILE).exists():
+        written = tokenizers.Tokenizer.from_file(str(folder.path / TOKENIZER_FILE))
+        written.no_padding()
+        if any(written.encode(text).ids != folder.tokenizer.encode(text).ids for text in PROBES):
+            note = f"; on some text its ids differ from those of {TOKENIZER_FILE}"
+    return f"{kind}, {size}, as transformers builds it, run by {library}{note}"
+
+
+def _chat(folder: ModelFolder, card: TokenSpec) -> Iterator[tuple[str, str]]:
+    if TEMPLATE_FILE not in folder.templates:
+        yield "Missing", f"a chat template, so only /v1/completions works. Add {TEMPLATE_FILE} to the folder"
+        return
+    conversations = Conversations(card, folder.files, folder.vocabulary)
+    second = ", and another for tools" if TOOLS_TEMPLATE_FILE in folder.templates else ""
+    yield "Chat template", f"{len(folder.templates[TEMPLATE_FILE]):,} characters{second}"
+    if not conversations.format.lists_tools:
+        yield "Tool calls", "the template ignores tools, so instructions for the hermes format are added to the prompt"
+    elif card.tool_parser:
+        yield "Tool calls", card.tool_parser
+    else:
+        yield "Missing", "a parser for its tool calls, so only a forced `tool_choice` works. Try --tool-call-parser"
+    yield "Reasoning", card.reasoning_parser or "none"
+    try:
+        text = conversations.plan(_SAMPLE).text
+    except RequestError as error:
+        raise SetupError(error.message) from error
+    yield "Prompt", _quoted(text)
+    if not folder.tokenizer_is_code:
+        yield "Prompt ids", str(folder.tokenizer.encode(text, add_special_tokens=False).ids)
+
+
+def _quoted(text: str) -> str:
+    """A model's files may hold control characters, which a terminal would obey."""
+    return json.dumps(text, ensure_ascii=not text.replace("\n", "").isprintable())

@@ -1,0 +1,83 @@
+"""One line of a batch file, and the line that answers it."""
+
+import json
+import time
+from typing import Any
+
+import msgspec
+
+from commutator.frontend.answers import gather
+from commutator.frontend.apis import APIS, Call
+from commutator.frontend.formats.openai import error_body
+from commutator.frontend.formats.reply import STATUS, new_id
+from commutator.frontend.prompting import ask
+from commutator.pipeline.catalog import Catalog
+from commutator.protocol.errors import RequestError, invalid, unsupported
+from commutator.protocol.openai import ROUTES, ChatRequest
+from commutator.protocol.text import check_nesting
+
+EXAMPLE = '{"text": "your prompt"}'
+
+
+def parse_line(line: str) -> dict[str, Any]:
+    try:
+        entry = json.loads(line)
+        # Finds bytes that were not UTF-8, and escapes of half a character.
+        msgspec.json.encode(entry)
+    except UnicodeError:
+        raise invalid("It is not valid UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        hint = "Save the file as UTF-8." if "\0" in line else f"Write one object a line, like {EXAMPLE}."
+        raise invalid(f"It is not valid JSON at column {error.colno}: {error.msg}. {hint}") from None
+    except (ValueError, RecursionError):
+        raise invalid("It is nested too deeply, or holds too long a number.") from None
+    if not isinstance(entry, dict) or not (isinstance(entry.get("text"), str) or {"messages", "body"} & entry.keys()):
+        raise invalid(f"It must be an object with a `text` string, `messages` or a `body`, like {EXAMPLE}.")
+    check_nesting(entry)
+    if entry.get("n") not in (None, 1):
+        raise unsupported("n", "a line has one answer. Repeat the line")
+    return entry
+
+
+async def answer_line(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
+    if "body" in entry:
+        return await _answer_request(catalog, model, entry)
+    started_s = time.monotonic()
+    question: dict[str, Any] = {name: entry[name] for name in ("custom_id", "text", "messages") if name in entry}
+    if "messages" in entry:
+        _, pipeline = catalog.find(model, "chat")
+        generation = await pipeline.chat(ChatRequest.parse({**entry, "model": model}), new_id(""))
+    else:
+        generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
+    (answer,), usage = await gather(generation)
+    return {
+        **question,
+        "response": answer.text,
+        **answer.extra,
+        "finish_reason": answer.finish_reason,
+        "tokens_in": usage.prompt_tokens,
+        "tokens_out": usage.completion_tokens,
+        "elapsed_ms": round((time.monotonic() - started_s) * 1000),
+    }
+
+
+async def _answer_request(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's batch format."""
+    api = APIS.get(str(entry.get("url", ROUTES["chat"])))
+    if api is None or entry.get("method", "POST") != "POST":
+        raise invalid(f"Its `method` must be POST, and its `url` one of {', '.join(APIS)}.", "url")
+    request = api.request.parse(entry["body"])
+    # A file made for another service names that service's model.
+    request.model = model
+    result = await api.prepare(catalog, request)
+    return _as_response(entry, 200, await result.whole() if isinstance(result, Call) else result)
+
+
+def failed_line(entry: dict[str, Any], error: RequestError) -> dict[str, Any] | None:
+    """Only OpenAI's format has a place for an error."""
+    return _as_response(entry, STATUS[error.fault], error_body(error)) if "body" in entry else None
+
+
+def _as_response(entry: dict[str, Any], status: int, body: dict[str, Any]) -> dict[str, Any]:
+    response = {"status_code": status, "request_id": body.get("id") or new_id("req_"), "body": body}
+    return {"id": new_id("batch_req_"), "custom_id": entry.get("custom_id"), "response": response, "error": None}

@@ -1,0 +1,131 @@
+"""What every API's response has in common."""
+
+import secrets
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from commutator.frontend.answers import Answer
+from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage
+from commutator.protocol.errors import Fault, RequestError
+
+encode = msgspec.json.Encoder().encode
+
+STATUS = {
+    Fault.INVALID_REQUEST: 400,
+    Fault.UNAUTHORIZED: 401,
+    Fault.NOT_FOUND: 404,
+    Fault.SLOW_CONSUMER: 408,
+    Fault.TOO_LARGE: 413,
+    Fault.OVERLOADED: 429,
+    Fault.INTERNAL: 500,
+    Fault.UNAVAILABLE: 503,
+}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Reply(ABC):
+    """Writes the response to one request, whole or as server-sent events."""
+
+    ID_PREFIX: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.id = new_id(self.ID_PREFIX)
+
+    @abstractmethod
+    def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def opening_events(self, generation: Generation) -> bytes:
+        """Call before `event`."""
+
+    @abstractmethod
+    def event(self, delta: Delta) -> bytes: ...
+
+    @abstractmethod
+    def closing_events(self, usage: Usage) -> bytes: ...
+
+    @abstractmethod
+    def error_events(self, error: RequestError) -> bytes: ...
+
+
+@dataclass(slots=True)
+class Block:
+    """A stretch of reasoning, of text, or one call with its arguments as the text."""
+
+    kind: Literal["reasoning", "text", "call"]
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(Reply):
+    """For the APIs whose one answer is a list of blocks. Their events concern the last block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: list[Block] = []
+        self.finish_reason: str | None = None
+        self.stop: str | None = None
+        self._call_index: object = None
+
+    def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
+        (answer,) = answers
+        self.event(Delta(0, answer.text, answer.finish_reason, answer.logprobs, answer.extra, answer.stop))
+        return self.result(usage)
+
+    def event(self, delta: Delta) -> bytes:
+        extra = delta.extra or {}
+        events = self._write("reasoning", extra.get("reasoning_content") or extra.get("reasoning") or "")
+        events += self._write("text", delta.text, delta.logprobs)
+        for call in extra.get("tool_calls") or ():
+            function = call.get("function") or {}
+            if call.get("index", 0) != self._call_index:
+                self._call_index = call.get("index", 0)
+                events += self._open(Block("call", call.get("id") or new_id("call_"), function.get("name") or ""))
+            events += self._write("call", function.get("arguments") or "")
+        if delta.finish_reason:
+            self.finish_reason, self.stop = delta.finish_reason, delta.stop
+            events += self.closed(self.blocks[-1]) if self.blocks else b""
+        return events
+
+    def _write(
+        self, kind: Literal["reasoning", "text", "call"], text: str, logprobs: list[TokenLogprobs] | None = None
+    ) -> bytes:
+        if not text:
+            return b""
+        events = b"" if self.blocks and self.blocks[-1].kind == kind else self._open(Block(kind, new_id("")))
+        self.blocks[-1].pieces.append(text)
+        self.blocks[-1].logprobs += logprobs or ()
+        return events + self.grew(self.blocks[-1], text, logprobs or [])
+
+    def _open(self, block: Block) -> bytes:
+        events = self.closed(self.blocks[-1]) if self.blocks else b""
+        self.blocks.append(block)
+        return events + self.opened(block)
+
+    @abstractmethod
+    def result(self, usage: Usage) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def opened(self, block: Block) -> bytes: ...
+
+    @abstractmethod
+    def grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> bytes: ...
+
+    @abstractmethod
+    def closed(self, block: Block) -> bytes: ...
+
+
+def typed_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))

@@ -1,0 +1,252 @@
+"""The ways in which models write tool calls. Each reader starts after its opener, and returns whether all was well."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from commutator.model.parsing.output import Output
+from commutator.model.parsing.reader import SPACE, Reader, Steps
+from commutator.model.parsing.values import bare_value, escaped, json_text, json_value, loaded, python_value
+
+_NAME = re.compile(r"[\w.:/-]*")
+_SEPARATORS = re.compile(r"[\s,;]*")
+_SPARE_BRACES = re.compile(r"[\s}]*")
+_UP_TO_BRACKET = re.compile(r"[^<>\n]*")
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    read: Callable[[Reader, Output], Steps[bool]]
+    openers: tuple[str, ...] = ()
+    # Its other markers. Any of them may be a special token.
+    markers: tuple[str, ...] = ()
+    # A call may also begin the answer with no opener.
+    bare: bool = False
+    # A pattern that is found in the chat templates of this format.
+    clue: str = "(?!)"
+
+
+def json_calls(reader: Reader, output: Output, *, only_known: bool = False) -> Steps[bool]:
+    """Objects with a name and arguments: one, several in a row, or a list."""
+    in_list = yield from reader.then("[")
+    while True:
+        if not (yield from _json_call(reader, output, only_known)):
+            return False
+        if (yield from reader.after(_SEPARATORS)) != "{":
+            break
+    if in_list:
+        yield from reader.take("]")
+    return True
+
+
+def list_of_known_calls(reader: Reader, output: Output) -> Steps[bool]:
+    return (yield from reader.after(SPACE)) == "[" and (yield from json_calls(reader, output, only_known=True))
+
+
+def _json_call(reader: Reader, output: Output, only_known: bool) -> Steps[bool]:
+    if not (yield from reader.then("{")):
+        return False
+    name = arguments = None
+    streamed = False
+    while (yield from reader.after(_SEPARATORS)) == '"':
+        key = loaded((yield from json_text(reader)))
+        if not (yield from reader.then(":")):
+            break
+        yield from reader.space()
+        holds_arguments = key in ("arguments", "parameters") and not streamed
+        if holds_arguments and name and (yield from reader.peek()) == "{":
+            streamed = True
+            if not (yield from json_value(reader, output.arguments)):
+                break
+        elif (only_known and not name and not holds_arguments and key not in ("name", "type")) or (
+            value := (yield from json_text(reader))
+        ) is None:
+            break
+        elif holds_arguments:
+            # Some models write them as a string of JSON.
+            arguments = loaded(value) if value[0] == '"' else value if value[0] == "{" else None
+        elif key == "name" and not name:
+            name = loaded(value)
+            if not name or not isinstance(name, str) or (only_known and name not in output.tools):
+                return False
+            output.call(name)
+    if not name:
+        return False
+    if (yield from reader.then("}")) or arguments:
+        output.arguments("" if streamed else arguments or "{}")
+    output.end_call()
+    return True
+
+
+def _hermes(reader: Reader, output: Output) -> Steps[bool]:
+    if not (yield from json_calls(reader, output)):
+        return False
+    yield from reader.span(_SPARE_BRACES)
+    yield from reader.take("</tool_call>")
+    return True
+
+
+def _named_call(reader: Reader, output: Output, name: str) -> Steps[bool]:
+    """The name has been read, and the arguments follow as JSON."""
+    if not name or (yield from reader.after(SPACE)) != "{":
+        return False
+    output.call(name)
+    yield from json_value(reader, output.arguments)
+    output.end_call()
+    return True
+
+
+def _mistral(reader: Reader, output: Output) -> Steps[bool]:
+    yield from reader.space()
+    if not (name := (yield from reader.span(_NAME))):
+        return (yield from json_calls(reader, output))
+    if (yield from reader.take("[CALL_ID]")):
+        yield from reader.span(_NAME)
+    yield from reader.take("[ARGS]")
+    return (yield from _named_call(reader, output, name))
+
+
+def _deepseek(mark: str) -> str:
+    return "<\uff5ctool\u2581" + mark.replace(" ", "\u2581") + "\uff5c>"
+
+
+def _deepseek_v3(reader: Reader, output: Output) -> Steps[bool]:
+    """V3 writes `function`, the name and a fenced block. V3.1 writes the name and plain JSON."""
+    called = False
+    while (yield from reader.then(_deepseek("call begin"))):
+        name = yield from reader.span(_NAME)
+        yield from reader.then(_deepseek("sep"))
+        name = (yield from reader.span(_NAME)) or name
+        yield from reader.then("```json")
+        if not (called := (yield from _named_call(reader, output, name))):
+            return False
+        yield from reader.then("```")
+        yield from reader.then(_deepseek("call end"))
+        output.end_call()
+    yield from reader.then(_deepseek("calls end"))
+    return called
+
+
+def _qwen3_coder(reader: Reader, output: Output) -> Steps[bool]:
+    yield from reader.then("<function=")
+    name = yield from reader.span(_NAME)
+    if not name or not (yield from reader.take(">")):
+        return False
+    output.call(name)
+    properties = output.tools.get(name, {}).get("properties")
+    lead = "{"
+    following = yield from reader.then("<parameter=", "</function>")
+    while following == "<parameter=":
+        key = yield from reader.span(_UP_TO_BRACKET)
+        yield from reader.take(">\n", ">")
+        output.arguments(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
+        lead = ", "
+        types = _types_of(properties.get(key)) if isinstance(properties, dict) else set()
+        following = yield from _xml_value(reader, output, types)
+    if following:
+        output.arguments("{}" if lead == "{" else "}")
+    yield from reader.then("</tool_call>")
+    output.end_call()
+    return True
+
+
+def _types_of(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    stated, others = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
+    if stated is None and isinstance(schema.get("enum"), list):
+        stated = ["string" if isinstance(value, str) else "other" for value in schema["enum"]]
+    if stated is None and isinstance(others, list):
+        return set().union(*map(_types_of, others))
+    return set(map(str, stated if isinstance(stated, list) else [stated])) - {"None"}
+
+
+def _xml_value(reader: Reader, output: Output, types: set[str]) -> Steps[str | None]:
+    """Only the tool's schema says whether `12` is text. Returns the tag that follows the value."""
+    held: list[str] = []
+    is_text = "string" in types and types <= {"string", "null"}
+    streaming = False
+
+    def emit(text: str) -> None:
+        nonlocal streaming
+        held.append(text)
+        if is_text and (streaming or "null" not in types or len("".join(held)) > len("null")):
+            output.arguments('"' * (not streaming) + escaped("".join(held)))
+            held.clear()
+            streaming = True
+
+    following = None
+    while not following and (closer := (yield from reader.until(("\n</parameter>", "</parameter>"), emit))):
+        # A closing tag is part of the value unless the next tag follows it.
+        space = yield from reader.space()
+        following = yield from reader.take("<parameter=", "</function>", "</tool_call>")
+        if not following and (yield from reader.peek()):
+            emit(closer + space.removesuffix("\n"))
+            reader.text = "\n" * space.endswith("\n") + reader.text
+        elif not following:
+            following = "</function>"
+    text = "".join(held)
+    if streaming:
+        output.arguments('"' if following else "")
+    elif following:
+        output.arguments(f'"{escaped(text)}"' if is_text and text not in ("null", "None") else bare_value(text))
+    return following
+
+
+def _pythonic(reader: Reader, output: Output) -> Steps[bool]:
+    in_list = yield from reader.then("[")
+    yield from reader.space()
+    called = False
+    while name := (yield from reader.span(_NAME)):
+        # Prose can look like this too.
+        if name not in output.tools or not (yield from reader.take("(")):
+            return False
+        output.call(name)
+        called = True
+        lead = "{"
+        while (yield from reader.after(_SEPARATORS)) and (key := (yield from reader.span(_NAME))):
+            yield from reader.then("=")
+            output.arguments(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
+            lead = ", "
+            if not (yield from python_value(reader, output.arguments)):
+                break
+        if (yield from reader.then(")")):
+            output.arguments("{}" if lead == "{" else "}")
+        yield from reader.span(_SEPARATORS)
+        output.end_call()
+    if called and in_list:
+        yield from reader.take("]")
+    yield from reader.then(*_PYTHONIC_CLOSERS)
+    return called
+
+
+def _llama3_json(reader: Reader, output: Output) -> Steps[bool]:
+    return json_calls(reader, output, only_known=True)
+
+
+_PYTHONIC_OPENERS = ("<|python_start|>", "<|tool_call_start|>", "<function_calls>")
+_PYTHONIC_CLOSERS = ("<|python_end|>", "<|tool_call_end|>", "</function_calls>")
+_DEEPSEEK_MARKERS = tuple(map(_deepseek, ("call begin", "sep", "call end", "calls end")))
+
+# In the order in which their clues are tried.
+CALL_FORMATS = {
+    "qwen3_coder": CallFormat(
+        _qwen3_coder, ("<tool_call>", "<function="), ("</tool_call>",), clue=r"(?s)<tool_call>.*<parameter="
+    ),
+    "deepseek_v3": CallFormat(_deepseek_v3, (_deepseek("calls begin"),), _DEEPSEEK_MARKERS, clue=_deepseek("sep")),
+    "mistral": CallFormat(_mistral, ("[TOOL_CALLS]",), ("[ARGS]", "[CALL_ID]"), clue=r"\[TOOL_CALLS\]"),
+    "granite": CallFormat(json_calls, ("<|tool_call|>", "<tool_call>"), clue=r"<\|tool_call\|> followed by"),
+    "hermes": CallFormat(_hermes, ("<tool_call>",), ("</tool_call>",), clue=r'(?s)<tool_call>.{0,200}"arguments\\?"'),
+    "pythonic": CallFormat(
+        _pythonic,
+        _PYTHONIC_OPENERS,
+        _PYTHONIC_CLOSERS,
+        bare=True,
+        clue=r"<\|tool_call_start\|>|<function_calls></function_calls>|\[func_name1\(",
+    ),
+    "llama3_json": CallFormat(
+        _llama3_json, ("<|python_tag|>", "<|python_start|>"), ("<|python_end|>",), True, '"parameters": dictionary'
+    ),
+}

@@ -1,0 +1,156 @@
+"""Joins a reasoning format and a format of calls into one parser of an answer."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from commutator.model.parsing.calls import CALL_FORMATS, CallFormat
+from commutator.model.parsing.output import Output, Piece
+from commutator.model.parsing.reader import SPACE, Reader, Steps
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    openers: tuple[str, ...]
+    closers: tuple[str, ...]
+    clue: str
+    # Markers around the answer, which are dropped.
+    wrappers: tuple[str, ...] = ()
+    # The model reasons from its first token, unless the prompt has closed its reasoning.
+    implied: bool = False
+
+
+REASONING_FORMATS = {
+    "granite": ReasoningFormat(
+        ("<think>", "Here is my thought process:", "Here's my thought process:"),
+        ("</think>", "Here is my response:", "Here's my response:"),
+        "<response></response>|Here is my thought process:",
+        ("<response>", "</response>"),
+    ),
+    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",), r"\[THINK\]"),
+    # A prompt that opens the reasoning is noticed, so this also serves DeepSeek's own templates.
+    "qwen3": ReasoningFormat(("<think>",), ("</think>",), "</?think>"),
+    "deepseek_r1": ReasoningFormat(("<think>",), ("</think>",), "(?!)", implied=True),
+}
+
+# gpt-oss writes reasoning, calls and answer as messages of one format.
+HARMONY, GPT_OSS = "harmony", "gpt_oss"
+HARMONY_ANSWER = "<|channel|>final<|message|>"
+_HARMONY_CLUE = "<|channel|>analysis"
+_HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>")
+_HARMONY_MARKERS = (*_HARMONY_ENDS, "<|channel|>", "<|message|>", "<|constrain|>")
+_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+
+TOOL_PARSERS = (*CALL_FORMATS, HARMONY)
+REASONING_PARSERS = (*REASONING_FORMATS, GPT_OSS)
+
+
+def detect_parsers(template: str) -> tuple[str | None, str | None]:
+    """The names of the tool parser and the reasoning parser that a chat template calls for."""
+    if _HARMONY_CLUE in template:
+        return HARMONY, GPT_OSS
+    calls = (name for name, form in CALL_FORMATS.items() if re.search(form.clue, template))
+    reasoning = (name for name, form in REASONING_FORMATS.items() if re.search(form.clue, template))
+    return next(calls, None), next(reasoning, None)
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """What to expect of the answers to one request."""
+
+    calls: CallFormat | None = None
+    reasoning: ReasoningFormat | None = None
+    harmony: bool = False
+    starts_reasoning: bool = False
+    tools: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The whole answer is this tool's arguments.
+    forced_tool: str | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        calls, reasoning = self.calls, self.reasoning
+        return (
+            *(_HARMONY_MARKERS if self.harmony else ()),
+            *(calls.openers + calls.markers if calls else ()),
+            *(reasoning.openers + reasoning.closers + reasoning.wrappers if reasoning else ()),
+        )
+
+
+class Parser:
+    """`hidden` are the markers that are special tokens. Out of place, they are dropped like any other."""
+
+    def __init__(self, syntax: Syntax, hidden: tuple[str, ...] = ()) -> None:
+        self._syntax = syntax
+        self._hidden = hidden
+        self._reader = Reader()
+        self._output = Output(self._reader, syntax.tools)
+        self._steps = self._messages() if syntax.harmony else self._turn()
+
+    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+        self._reader.text += text
+        self._reader.ended = last
+        next(self._steps, None)
+        if last:
+            self._output.end()
+        pieces, self._output.pieces = self._output.pieces, []
+        return pieces
+
+    def _turn(self) -> Steps[None]:
+        reader, output, syntax = self._reader, self._output, self._syntax
+        if reasoning := syntax.reasoning:
+            output.content((yield from reader.space()))
+            if (yield from reader.take(*reasoning.openers)) or syntax.starts_reasoning:
+                output.marker()
+                markers = (*reasoning.closers, *self._hidden)
+                while (yield from reader.until(markers, output.reasoning)) not in (None, *reasoning.closers):
+                    pass
+                output.marker()
+        if syntax.forced_tool and (yield from reader.after(SPACE)):
+            output.call(syntax.forced_tool)
+            yield from reader.until((), output.arguments)
+        yield from self._answer()
+
+    def _answer(self) -> Steps[None]:
+        calls, reasoning = self._syntax.calls, self._syntax.reasoning
+        openers, wrappers = calls.openers if calls else (), reasoning.wrappers if reasoning else ()
+        if calls and calls.bare:
+            yield from self._try_calls(calls, "")
+        while marker := (yield from self._reader.until((*openers, *wrappers, *self._hidden), self._output.content)):
+            if calls and marker in openers:
+                yield from self._try_calls(calls, marker)
+            elif marker in wrappers:
+                self._output.marker()
+
+    def _try_calls(self, calls: CallFormat, opener: str) -> Steps[None]:
+        """What turns out to be no call is shown as text, so that nothing is lost."""
+        reader = self._reader
+        reader.recording = [opener]
+        if not (yield from calls.read(reader, self._output)):
+            self._output.content(self._without_hidden("".join(reader.recording or ())))
+        reader.recording = None
+
+    def _messages(self) -> Steps[None]:
+        reader, output = self._reader, self._output
+        while (yield from reader.peek()):
+            pieces: list[str] = []
+            has_body = yield from reader.until(("<|message|>",), pieces.append)
+            header = "".join(pieces)
+            recipient = _RECIPIENT.search(header)
+            if not has_body:
+                if not recipient and "<|channel|>" not in header and header.strip() not in "assistant":
+                    output.content(self._without_hidden(header))
+                return
+            output.marker()
+            if recipient and self._syntax.tools:
+                output.call(recipient[1])
+                yield from reader.until(_HARMONY_ENDS, output.arguments)
+                continue
+            emit = output.reasoning if "<|channel|>analysis" in header or "to=" in header else output.content
+            while (yield from reader.until((*_HARMONY_ENDS, *self._hidden), emit)) not in (None, *_HARMONY_ENDS):
+                pass
+            yield from reader.take("<|start|>")
+
+    def _without_hidden(self, text: str) -> str:
+        for marker in self._hidden:
+            text = text.replace(marker, "")
+        return text

@@ -1,0 +1,135 @@
+"""Plans a chat request: its prompt, the schema that binds its answer, and how that answer is parsed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from commutator.model.card import TEMPLATE_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
+from commutator.model.chat import ChatFormat
+from commutator.model.detokenizer import Vocabulary
+from commutator.model.parsing.calls import CALL_FORMATS, CallFormat, json_calls, list_of_known_calls
+from commutator.model.parsing.parser import (
+    GPT_OSS,
+    HARMONY,
+    HARMONY_ANSWER,
+    REASONING_FORMATS,
+    REASONING_PARSERS,
+    TOOL_PARSERS,
+    Syntax,
+)
+from commutator.protocol.errors import invalid, unsupported
+from commutator.protocol.openai import ChatRequest
+
+_CALLS_BY_SCHEMA = CallFormat(json_calls, bare=True)
+_CALLS_OR_ANSWER = CallFormat(list_of_known_calls, bare=True)
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+# Enough of a prompt's end to see whether it opens or closes the reasoning.
+_TAIL_CHARACTERS = 64
+
+
+@dataclass(slots=True)
+class Turn:
+    text: str
+    # None when the answer is plain text.
+    syntax: Syntax | None = None
+    schema: str | None = None
+    # The schema holds only after this token, which ends the reasoning.
+    free_until: int | None = None
+
+
+class Conversations:
+    def __init__(self, spec: TokenSpec, files: dict[str, bytes], vocabulary: Vocabulary) -> None:
+        for name, known in ((spec.tool_parser, TOOL_PARSERS), (spec.reasoning_parser, REASONING_PARSERS)):
+            if name not in (None, *known):
+                raise LookupError(f"this version has no parser {name!r}. Upgrade commutator here.")
+        for_tools = files.get(TOOLS_TEMPLATE_FILE)
+        self.format = ChatFormat(
+            files[TEMPLATE_FILE].decode(), (for_tools and for_tools.decode()) or None, spec.special_tokens
+        )
+        # A template that ignores tools gets our own instructions, which ask for this format.
+        self.tool_parser = spec.tool_parser if self.format.lists_tools else "hermes"
+        self._harmony = spec.tool_parser == HARMONY or spec.reasoning_parser == GPT_OSS
+        self._reasoning = REASONING_FORMATS.get(spec.reasoning_parser or "")
+        self._end_of_reasoning = vocabulary.id_of(self._reasoning.closers[0]) if self._reasoning else None
+
+    def plan(self, request: ChatRequest) -> Turn:
+        tools = {tool.name: tool.parameters or _NO_PARAMETERS for tool in request.functions()} if request.tools else {}
+        forced = request.forced_function()
+        turn = Turn(self.format.render(request), schema=request.output_schema)
+        calls = None
+        if forced or request.tool_choice == "required":
+            turn.schema = _forced_schema(tools, forced, request.parallel_tool_calls is not False)
+            calls = None if forced else _CALLS_BY_SCHEMA
+        elif tools and turn.schema:
+            turn.schema, calls = _answer_or_calls(request, tools), _CALLS_OR_ANSWER
+        elif tools:
+            calls = CALL_FORMATS.get(self.tool_parser or "")
+            if calls is None and not self._harmony:
+                reason = "this model's way of calling them is not known. Set `tool_choice`, or --tool-call-parser"
+                raise unsupported("tools", reason)
+        in_reasoning = self._is_reasoning(turn.text) and not request.continue_final_message
+        # A continued message has its header already.
+        harmony = self._harmony and not turn.schema and not request.continue_final_message
+        if turn.schema and self._harmony:
+            turn.text += HARMONY_ANSWER
+        elif turn.schema and in_reasoning:
+            turn.free_until = self._end_of_reasoning
+            if self._reasoning and turn.free_until is None:
+                turn.text += self._reasoning.closers[0]
+                in_reasoning = False
+        if calls or forced or harmony or self._reasoning:
+            turn.syntax = Syntax(calls, self._reasoning, harmony, in_reasoning, tools, forced)
+        return turn
+
+    def _is_reasoning(self, prompt: str) -> bool:
+        if self._reasoning is None:
+            return False
+        tail = prompt[-_TAIL_CHARACTERS:].rstrip()
+        return tail.endswith(self._reasoning.openers) or (
+            self._reasoning.implied and not tail.endswith(self._reasoning.closers)
+        )
+
+
+def _forced_schema(tools: dict[str, dict[str, Any]], forced: str | None, several: bool) -> str:
+    if not tools or (forced and forced not in tools):
+        raise invalid("`tool_choice` asks for a tool that is not in `tools`.", "tool_choice")
+    schema = {"type": "object", **tools[forced]} if forced else _calls_schema(tools, several)
+    return msgspec.json.encode(schema).decode()
+
+
+def _answer_or_calls(request: ChatRequest, tools: dict[str, dict[str, Any]]) -> str:
+    """With both tools and a `response_format`, the model must stay free to choose between them."""
+    calls = _calls_schema(tools, request.parallel_tool_calls is not False)
+    definitions = calls.pop("$defs") | {"answer": _moved(msgspec.json.decode(request.output_schema or ""), "answer")}
+    return msgspec.json.encode({"anyOf": [calls, {"$ref": "#/$defs/answer"}], "$defs": definitions}).decode()
+
+
+def _calls_schema(tools: dict[str, dict[str, Any]], several: bool) -> dict[str, Any]:
+    calls = [
+        {
+            "type": "object",
+            "properties": {"name": {"enum": [name]}, "arguments": {"$ref": f"#/$defs/tool{number}"}},
+            "required": ["name", "arguments"],
+            "additionalProperties": False,
+        }
+        for number, name in enumerate(tools)
+    ]
+    definitions = {
+        f"tool{number}": _moved({"type": "object", **schema}, f"tool{number}")
+        for number, schema in enumerate(tools.values())
+    }
+    limits = {"minItems": 1} if several else {"minItems": 1, "maxItems": 1}
+    return {"type": "array", "items": {"anyOf": calls}, **limits, "$defs": definitions}
+
+
+def _moved(schema: Any, name: str) -> Any:
+    """A schema's references start at its root, which is now under `$defs`."""
+    if isinstance(schema, list):
+        return [_moved(item, name) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _moved(value, name) for key, value in schema.items() if key != "$schema"}
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = f"#/$defs/{name}{reference[1:]}"
+    return moved

@@ -1,0 +1,146 @@
+"""transformers is the oracle for prompts."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from commutator.cli.check import check
+from commutator.model.source import ModelSource
+from commutator.model.tokenizer import PROBES
+from commutator.protocol.errors import SetupError
+from commutator.protocol.messages import unpack_tokens
+from tests.support.engines import ScriptedEngine, spec_for
+from tests.support.models import SMOLLM, TEMPLATE, write_tiny_folder
+
+MODELS = [
+    SMOLLM,
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "ibm-granite/granite-3.3-2b-instruct",
+    "openai-community/gpt2",
+    "distilbert/distilgpt2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "openai/whisper-tiny",
+    "google-t5/t5-small",
+]
+TEXTS = [*filter(None, PROBES), "x =   1 +\n\t 22", inspect.getsource(json.decoder)[:600]]
+CHAT = [{"role": "user", "content": TEXTS[2]}, {"role": "assistant", "content": "é"}, {"role": "user", "content": "ok"}]
+
+
+async def check_ids(stack, spec):
+    engine = ScriptedEngine([])
+    await stack.add_worker(spec, engine)
+    theirs = AutoTokenizer.from_pretrained(spec.model.folder, trust_remote_code=spec.trust_remote_code)
+    for text in TEXTS:
+        await stack.client.completions.create(model="m", prompt=text)
+        assert unpack_tokens(engine.requests[-1].prompt).tolist() == theirs(text).input_ids, text
+    if template := spec.folder.templates.get("chat_template.jinja"):
+        await stack.chat(messages=CHAT)
+        parts = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in CHAT]
+        messages = parts if "VLM" in spec.model.name else CHAT
+        expected = theirs.apply_chat_template(messages, chat_template=template, add_generation_prompt=True)
+        assert unpack_tokens(engine.requests[-1].prompt).tolist() == expected["input_ids"]
+    return engine, theirs
+
+
+@pytest.mark.parametrize("model", MODELS)
+async def test_prompt_ids_equal_transformers(stack, model):
+    source = ModelSource.find(model)
+    await check_ids(stack, spec_for("test", source, context_length=None if "t5" not in model else 512))
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "google-t5/t5-small"])
+async def test_a_folder_without_tokenizer_json(stack, tmp_path, model):
+    shutil.copytree(ModelSource.find(model).folder, tmp_path / "m", ignore=shutil.ignore_patterns("tokenizer.json"))
+    await check_ids(stack, spec_for("test", tmp_path / "m"))
+
+
+async def test_there_is_one_bos_however_the_prompt_comes(stack, tmp_path):
+    write_tiny_folder(tmp_path, template="{{ bos_token }}" + TEMPLATE, special=["<s>"])
+    tokenizer = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "special_tokens_map.json").write_text('{"bos_token": "<s>"}')
+    await stack.add_worker(spec_for("test", tmp_path), engine := ScriptedEngine([]))
+    await stack.chat()
+    for prompt in ("a", "<s>a", [97]):
+        await stack.client.completions.create(model="m", prompt=prompt)
+    assert [unpack_tokens(request.prompt).count(257) for request in engine.requests] == [1, 1, 1, 0]
+
+
+CODE = '''
+import os, pathlib
+from transformers import PreTrainedTokenizer
+
+(pathlib.Path(os.environ["RAN_IN"]) / str(os.getpid())).touch()
+
+
+class Backwards(PreTrainedTokenizer):
+    """A token for each byte, with ids that count down."""
+
+    vocab_size = 256
+
+    def get_vocab(self):
+        return {chr(byte): 255 - byte for byte in range(256)}
+
+    def _tokenize(self, text):
+        return list(text.encode().decode("latin-1"))
+
+    def _convert_token_to_id(self, token):
+        return 255 - ord(token)
+
+    def _convert_id_to_token(self, index):
+        return chr(255 - index)
+
+    def convert_tokens_to_string(self, tokens):
+        return "".join(tokens).encode("latin-1").decode(errors="replace")
+'''
+
+
+async def test_a_tokenizer_that_is_code_runs_on_the_worker_and_only_when_trusted(stack, tmp_path, monkeypatch):
+    folder, ran_in = write_tiny_folder(tmp_path / "m"), tmp_path / "ran"
+    ran_in.mkdir()
+    monkeypatch.setenv("RAN_IN", str(ran_in))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (folder / "tokenizer.json").unlink()
+    (folder / "backwards.py").write_text(CODE)
+    config = {"auto_map": {"AutoTokenizer": ["backwards.Backwards", None]}, "tokenizer_class": "Backwards"}
+    (folder / "tokenizer_config.json").write_text(json.dumps({**config, "eos_token": "<e>", "chat_template": TEMPLATE}))
+    with pytest.raises(SetupError, match="--trust-remote-code"):
+        spec_for("test", folder).folder.check()
+    assert not list(ran_in.iterdir())
+
+    engine, theirs = await check_ids(stack, spec_for("test", folder, trust_remote_code=True))
+    engine.script = [[token] for token in theirs("é 한🙂<e>more").input_ids]
+    assert (await stack.chat()).choices[0].message.content == "é 한🙂"
+
+
+def test_reading_any_folder_imports_neither_torch_nor_transformers(smollm, tmp_path):
+    program = (
+        "import sys, commutator.cli.main; from commutator.model.folder import ModelFolder;"
+        f"ModelFolder({smollm.folder!r}).check(); assert not {{'torch', 'transformers'}} & sys.modules.keys()"
+    )
+    assert subprocess.run([sys.executable, "-c", program], env={"XDG_CACHE_HOME": str(tmp_path)}).returncode == 0
+
+
+def test_check_shows_what_it_found_and_what_is_missing(capsys, tmp_path):
+    assert check(["ibm-granite/granite-3.3-2b-instruct"]) == 0
+    found = dict((line[:18].strip(), line[18:]) for line in capsys.readouterr().out.splitlines())  # noqa: C402
+    assert (found["Tool calls"], found["Reasoning"], found["Context length"]) == (
+        "granite",
+        "granite",
+        "131,072 tokens",
+    )
+    assert found["End tokens"] == '0 "<|end_of_text|>"'
+    assert found["Prompt"].endswith('Hello!<|end_of_text|>\\n<|start_of_role|>assistant<|end_of_role|>"')
+    assert check([str(write_tiny_folder(tmp_path, template=None))]) == 0
+    assert all(word in capsys.readouterr().out for word in ["a chat template, so only"])
+    (tmp_path / "tokenizer.json").unlink()
+    assert check([str(tmp_path)]) == 1
+    assert "looked for tokenizer.json" in capsys.readouterr().out

@@ -1,0 +1,75 @@
+"""Structured output, tools and embeddings with real models."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import numpy as np
+import openai
+import pytest
+
+from tests.support.models import SMOLLM
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WORD = {"type": "string", "maxLength": 12}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+SCHEMAS = [
+    record(name=WORD, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    record(tags={"type": "array", "items": WORD, "minItems": 1, "maxItems": 3}),
+    record(mood={"enum": ["glad", "triste", "嬉しい"]}, sure={"type": "boolean"}),
+    record(home=record(city=WORD, code={"type": "string", "pattern": "^[A-Z]{2}[0-9]{3}$"})),
+    {**record(pet={"anyOf": [{"$ref": "#/$defs/pet"}, {"type": "null"}]}), "$defs": {"pet": record(kind=WORD)}},
+]
+
+
+def test_fifty_schemas_and_a_tool_round_trip(start):
+    create = start("serve", SMOLLM, "--http-port", 0).client.chat.completions.create
+
+    def ask(number):
+        schema = SCHEMAS[number % len(SCHEMAS)]
+        form = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+        messages = [{"role": "user", "content": f"Invent person {number}."}]
+        (choice,) = create(model=SMOLLM, messages=messages, response_format=form, seed=number, max_tokens=200).choices
+        jsonschema.validate(json.loads(choice.message.content), schema)
+        return choice.finish_reason
+
+    with ThreadPoolExecutor(25) as threads:
+        assert list(threads.map(ask, range(50))) == ["stop"] * 50
+
+    function = {"name": "get_weather", "description": "The weather in a city", "parameters": record(city=WORD)}
+    options = {
+        "model": SMOLLM,
+        "tools": [{"type": "function", "function": function}],
+        "temperature": 0,
+        "max_tokens": 60,
+    }
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    for forced in ("required", {"type": "function", "function": {"name": "get_weather"}}):
+        (choice,) = create(messages=messages, tool_choice=forced, parallel_tool_calls=False, **options).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, json.loads(call.function.arguments)) == ("tool_calls", {"city": "Paris"})
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 31 degrees and sunny."}]
+    assert "31" in create(messages=messages, **options).choices[0].message.content
+
+
+def test_embeddings_match_sentence_transformers(start):
+    from sentence_transformers import SentenceTransformer
+
+    client = start("serve", MINILM, "--http-port", 0).client
+    texts = ["A cat sits.", "Émile läuft 🙂", "word " * 254, *(f"text {number} " * number for number in range(1, 60))]
+    expected = SentenceTransformer(MINILM).encode(texts)
+    for form in ("float", openai.omit):
+        response = client.embeddings.create(model=MINILM, input=texts, encoding_format=form)
+        assert np.abs([item.embedding for item in response.data] - expected).max() < 1e-5
+    short = client.embeddings.create(model=MINILM, input=texts[0], dimensions=64)
+    assert np.allclose(short.data[0].embedding, expected[0, :64] / np.linalg.norm(expected[0, :64]), atol=1e-5)
+    assert short.usage.prompt_tokens == 6
+    with pytest.raises(openai.BadRequestError, match="256 tokens"):
+        client.embeddings.create(model=MINILM, input="word " * 255)
+    with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
+        client.completions.create(model=MINILM, prompt="a")
