@@ -223,7 +223,9 @@ async def test_structured_output_resumes_inside_its_schema(tmp_path):
     schema = '{"type": "array", "items": {"enum": ["é", 7, null]}, "minItems": 6, "maxItems": 6}'
 
     def request(generated=()):
-        plain = request_for(b"go", 80, generated=generated, stopping={"eos_token_ids": (256,)}, temperature=1.0, seed=1)
+        plain = request_for(
+            [1, 2], 80, generated=generated, stopping={"eos_token_ids": (256,)}, temperature=1.0, seed=1
+        )
         return replace(plain, json_schema=schema)
 
     async with started(spec_for("torch", write_random_model(tmp_path))) as engine:

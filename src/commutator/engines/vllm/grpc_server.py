@@ -129,9 +129,14 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
         if self._first_rank is not None:
             metadata += (("x-data-parallel-rank", str(self._first_rank + request.rank)),)
         call = self._channel.unary_stream("/vllm.Inference/GenerateStream")(_encode(request), metadata=metadata)
+        first = True
         try:
             async for message in call:
                 output = _as_output(_decode("GenerateResponse", message).outputs, request.logprobs)
+                if first and request.json_schema and set(request.stopping.eos_token_ids) & set(output.token_ids[:1]):
+                    # No JSON is empty. This is how it answers a schema that it cannot compile.
+                    raise invalid("vLLM cannot enforce this JSON Schema. Its log has the cause.", "response_format")
+                first = first and not output.token_ids
                 yield output
                 if output.finish_reason:
                     return
