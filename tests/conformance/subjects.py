@@ -22,6 +22,7 @@ TOKENS = MODEL | {"tokens", "cached"}
 VLLM_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "PYTHONDONTWRITEBYTECODE": ""}
 VLLM_ARGUMENTS = "--enforce-eager --block-size 32 --kv-cache-memory-bytes 536870912"
 SGLANG_ARGUMENTS = "--device cpu --attention-backend torch_native --sampling-backend pytorch --max-total-tokens 8192"
+SGLANG_ARGUMENTS += " --sleep-on-idle"
 _FLOAT32 = f"{SMOLLM} --dtype float32 --context-length {CONTEXT}"
 
 
@@ -35,8 +36,6 @@ class Subject:
     # A server to start first. `{port}` stands for its port, here and in `arguments`.
     server: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
-    # It counts as idle while it uses fewer cores than this.
-    idle_cores: float = 0.3
 
     @property
     def bin(self):

@@ -222,7 +222,7 @@ def test_a_client_that_leaves_stops_the_engine(engine):
     def idle():
         before = cpu_s()
         time.sleep(0.5)
-        return cpu_s() - before < engine.subject.idle_cores / 2
+        return cpu_s() - before < 0.15
 
     with engine.chat(LONG_QUESTION, max_tokens=1400, ignore_eos=True, stream=True) as stream:
         next(stream)

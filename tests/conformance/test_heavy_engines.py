@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import re
 from dataclasses import replace
 
+import openai
 import pytest
 import tokenizers
 
@@ -145,3 +147,16 @@ def test_rendering_equals_transformers_for_llamacpps_templates():
                 assert ChatTemplate(source, SPECIAL).render(messages, {"tools": tools}) == expected
                 compared += 1
     assert compared > len(paths) > 60
+
+
+def test_llamacpp_enforces_a_schema_or_refuses_it():
+    def ask(**schema):
+        form = {"type": "json_schema", "json_schema": {"name": "t", "schema": schema}}
+        return json.loads(deployment.chat("Hello", max_tokens=40, response_format=form).choices[0].message.content)
+
+    with deployed(subject("llamacpp")) as deployment:
+        for pattern in (r"^\d{3}\-[\w.]\.\s\(a\)$", r"^(?:a|b)[a\-c]{2}$"):
+            assert re.fullmatch(pattern, ask(type="string", pattern=pattern))
+        for schema in ({"type": "number", "minimum": 5}, {"type": "string", "maxLength": 5000}):
+            with pytest.raises(openai.BadRequestError, match="cannot enforce"):
+                ask(**schema)

@@ -6,7 +6,9 @@ import jsonschema
 import openai
 import pytest
 
+from tests.support.parsing import WRITERS
 from tests.support.stack import HELLO
+from tests.support.waiting import until
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": PARAMETERS}}]
@@ -195,3 +197,25 @@ async def test_echo_puts_each_prompt_before_its_answers(stack, speak):
     response = await create(model="m", prompt=["a", "é"], n=2, echo=True)
     assert [choice.text for choice in response.choices] == ["a<think>!"] * 2 + ["é<think>!"] * 2
     assert (await create(model="m", prompt=list("é".encode()), echo=True)).choices[0].text == "é<think>!"
+
+
+async def test_stop_strings_concern_only_the_answer(stack, speak):
+    engine = await speak((f"<think>an END</think>{call('the END')} so E{call('b')} and END more", ...))
+    reasoning, content, calls, _ = await both_ways(stack, tools=TOOLS, stop=["END"])
+    assert (reasoning, content, calls[0]) == ("an END", "so E and ", ("weather", '{"city": "the END"}'))
+    await until(lambda: engine.active == 0)
+
+
+async def test_a_call_ends_reasoning_that_was_left_open(stack, speak):
+    await speak(f"I may use <tool_call> here.\n{call('x')}", template="qwen3_thinking_2507", special=())
+    assert (await both_ways(stack, tools=TOOLS))[:3] == (
+        "I may use <tool_call> here.",
+        None,
+        [("weather", '{"city": "x"}')],
+    )
+
+
+async def test_deepseek_is_asked_for_its_own_format(stack, speak):
+    engine = await speak(written := WRITERS["deepseek_v3"]([("weather", {"city": "x"})]), template="deepseekv3_v6")
+    assert (await both_ways(stack, tools=TOOLS))[2] == [("weather", '{"city": "x"}')]
+    assert written[:20] in engine.prompt

@@ -66,6 +66,16 @@ def test_half_of_a_long_argument_arrives_before_the_rest(name):
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}}</tool_call>', "", ['{"n": 1}']),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a\nb"}', "", ['{"s": "a\\nb"}']),
         ("hermes", '<tool_call>{"name": "g"}</tool_call> Done.', "Done.", ["{}"]),
+        ("qwen3_coder", "Use the <function=f> tag", "Use the <function=f> tag", []),
+        (
+            "qwen3_coder",
+            "<function=f><parameter=s>\nx\n<parameter=n>\n1\n</function>\n</tool_call>",
+            "",
+            ['{"s": "x", "n": 1}'],
+        ),
+        ("qwen3_coder", "<function=f><parameter=o>['a', True]</parameter></function>", "", ['{"o": ["a", true]}']),
+        ("llama3_json", '{"name": "f", "summary": "x"}', '{"name": "f", "summary": "x"}', []),
+        ("pythonic", "f(city) returns it", "f(city) returns it", []),
         ("hermes", "Use <tool_call> tags.", "Use <tool_call> tags.", []),
         (
             "qwen3_coder",

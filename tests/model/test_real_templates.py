@@ -1,6 +1,7 @@
 """Real models' chat templates, as the `trl` package carries them."""
 
 import json
+import re
 from importlib.metadata import distribution
 
 import pytest
@@ -42,7 +43,9 @@ def theirs(source, messages, tools=None):
 
 
 def ours(source, messages, **options):
-    return ChatFormat(source, None, SPECIAL).render(ChatRequest.parse({"messages": messages, **options}))
+    return ChatFormat(source, None, SPECIAL, detect_parsers(source)[0]).render(
+        ChatRequest.parse({"messages": messages, **options})
+    )
 
 
 def test_there_are_many():
@@ -80,6 +83,36 @@ def test_no_template_loses_a_tool_a_call_or_a_result(name):
     assert '\\"city' not in text
 
 
+def turn(role, text, **more):
+    return {"role": role, "content": text, **more}
+
+
+def both_calls():
+    calls = [{**calling(f'{{"city": "word{n}"}}')["tool_calls"][0], "id": f"call_{n}"} for n in (1, 2)]
+    return [
+        turn("assistant", None, tool_calls=calls),
+        *(turn("tool", f"word{n + 2}", tool_call_id=f"call_{n}") for n in (1, 2)),
+    ]
+
+
+HABITS = {
+    "two system messages": [turn("system", "word1"), turn("developer", "word2"), turn("user", "word3")],
+    "two user messages": [turn("user", "word1"), turn("user", "word2")],
+    "parallel calls": [QUESTION, *both_calls()],
+    "text after a result": [QUESTION, calling("{}"), {**RESULT, "content": "word1"}, turn("user", "word2")],
+    "a call that was cut short": [QUESTION, calling('{"city": "word1'), RESULT],
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_template_refuses_or_drops_what_agents_send(name):
+    chat = ChatFormat(TEMPLATES[name], None, SPECIAL, detect_parsers(TEMPLATES[name])[0])
+    bare_tool = {"type": "function", "function": {"name": "weather"}}
+    for habit, messages in HABITS.items():
+        text = chat.render(ChatRequest.parse({"messages": messages, "tools": [bare_tool]}))
+        assert set(re.findall(r"word\d", text)) == set(re.findall(r"word\d", str(messages))), habit
+
+
 @pytest.mark.parametrize(
     ("name", "parsers"),
     {
@@ -103,8 +136,8 @@ def test_parsers_are_chosen_from_the_template(name, parsers):
 @pytest.mark.parametrize("name", [name for name, source in TEMPLATES.items() if detect_parsers(source)[0]])
 def test_the_chosen_parser_reads_the_calls_that_the_template_writes(name):
     source = TEMPLATES[name]
-    if not ChatFormat(source, None, SPECIAL)._shows_calls:
-        assert "<tool_call>" in ours(source, [QUESTION, calling("{}"), RESULT], tools=TOOLS)
+    if not ChatFormat(source, None, SPECIAL, detect_parsers(source)[0])._shows_calls:
+        assert "weather" in ours(source, [QUESTION, calling("{}"), RESULT], tools=TOOLS)
         return
     both = ours(source, [QUESTION, calling(json.dumps(ARGUMENTS))], tools=TOOLS, add_generation_prompt=False)
     # Without what opens the assistant's turn, where a call has no opener of its own.

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import KvEvents, pack_tokens
+from commutator.protocol.messages import Booked, KvEvents, pack_tokens
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router, RouterMode
@@ -30,7 +30,7 @@ def warm(router, instance, tokens):
 def route(router, tokens):
     ticket = ticket_for(tokens)
     router.submit(ticket)
-    assert router.assign() == [ticket]
+    assert router.assign(0) == [ticket]
     return ticket
 
 
@@ -64,7 +64,7 @@ def test_idle_workers_take_turns(mode):
     for number in range(6):
         ticket = route(router, [number] * 40)
         chosen.append(ticket.load.target.instance)
-        router.finish(ticket)
+        router.finish(ticket, 0)
     assert chosen == [0, 1, 2, 0, 1, 2]
 
 
@@ -72,7 +72,7 @@ def test_idle_workers_take_turns(mode):
 def test_only_least_loaded_follows_the_load(mode, expected):
     router = router_with(2, mode)
     route(router, [1])
-    router.finish(route(router, [2]))
+    router.finish(route(router, [2]), 0)
     assert route(router, [3]).load.target.instance == expected
 
 
@@ -88,13 +88,13 @@ def test_the_choice_waits_while_every_worker_is_full():
     gone, third, fourth = (ticket_for([number]) for number in range(3))
     for ticket in (gone, third, fourth):
         router.submit(ticket)
-    assert router.assign() == []
-    router.finish(gone)
-    router.finish(second)
-    assert router.assign() == [third]
+    assert router.assign(0) == []
+    router.finish(gone, 0)
+    router.finish(second, 0)
+    assert router.assign(0) == [third]
     assert third.load.target == Target(1)
     router.add_target(Target(9))
-    assert router.assign() == [fourth]
+    assert router.assign(0) == [fourth]
 
 
 @pytest.mark.parametrize("mode", RouterMode)
@@ -108,15 +108,13 @@ def test_every_booking_is_returned(mode):
             tickets.append(ticket_for(SYSTEM[: rng.randint(1, 200)]))
             router.submit(tickets[-1])
         elif action < 0.6:
-            router.prefilled(rng.choice(tickets))
+            router.prefilled(rng.choice(tickets), 0)
         elif action < 0.98:
-            router.finish(tickets.pop(rng.randrange(len(tickets))))
+            router.finish(tickets.pop(rng.randrange(len(tickets))), 0)
         else:
             router.remove_target(Target(1))
             router.add_target(Target(1), 4)
-        router.assign()
+        router.assign(0)
     for ticket in tickets:
-        router.finish(ticket)
-    assert [(load.requests, load.queued_tokens, load.prefilling) for load in router.loads.values()] == [
-        (0, 0, set())
-    ] * 3
+        router.finish(ticket, 0)
+    assert [(load.own, load.prefilling) for load in router.loads.values()] == [(Booked(), set())] * 3

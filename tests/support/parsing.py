@@ -1,7 +1,7 @@
 import itertools
 import json
 
-from commutator.model.parsing.calls import CALL_FORMATS, _deepseek
+from commutator.model.parsing.calls import CALL_FORMATS, deepseek_marker
 from commutator.model.parsing.output import Kind
 from commutator.model.parsing.parser import HARMONY, REASONING_FORMATS, Parser, Syntax
 
@@ -43,7 +43,9 @@ def _python(name, arguments):
 
 
 def _fenced(name, arguments):
-    return f"{_deepseek('call begin')}function{_deepseek('sep')}{name}\n```json\n{json.dumps(arguments)}\n```"
+    return (
+        f"{deepseek_marker('call begin')}function{deepseek_marker('sep')}{name}\n```json\n{json.dumps(arguments)}\n```"
+    )
 
 
 WRITERS = {
@@ -53,9 +55,9 @@ WRITERS = {
     "mistral": lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(arguments)}" for name, arguments in calls),
     "pythonic": lambda calls: f"[{', '.join(_python(*call) for call in calls)}]",
     "deepseek_v3": lambda calls: (
-        _deepseek("calls begin")
-        + "\n".join(_fenced(*call) + _deepseek("call end") for call in calls)
-        + _deepseek("calls end")
+        deepseek_marker("calls begin")
+        + "\n".join(_fenced(*call) + deepseek_marker("call end") for call in calls)
+        + deepseek_marker("calls end")
     ),
     "granite": lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]",
     HARMONY: lambda calls: "<|start|>assistant".join(

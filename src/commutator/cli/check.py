@@ -104,7 +104,7 @@ def _chat(folder: ModelFolder, card: TokenSpec) -> Iterator[tuple[str, str]]:
     second = ", and another for tools" if TOOLS_TEMPLATE_FILE in folder.templates else ""
     yield "Chat template", f"{len(folder.templates[TEMPLATE_FILE]):,} characters{second}"
     if not conversations.format.lists_tools:
-        yield "Tool calls", "the template ignores tools, so instructions for the hermes format are added to the prompt"
+        yield "Tool calls", f"{conversations.format.tool_parser}, by added instructions: the template ignores tools"
     elif card.tool_parser:
         yield "Tool calls", card.tool_parser
     else:

@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": "serve a model over the OpenAI API",
     "run": "join any input to any engine",
     "check": "show how a model's files are understood, without loading its weights",
+    "simulate": "compare routing modes on a trace of requests",
 }
 
 
@@ -38,6 +39,11 @@ def main() -> None:
     try:
         if command == "check":
             leave(check(arguments[1:]))
+        if command == "simulate":
+            # Imported here, so that a server does not pay for it.
+            from commutator.cli.simulate import simulate
+
+            leave(simulate(arguments[1:]))
         leave(Launch(interpret(command, arguments[1:])).run())
     except SetupError as error:
         print(f"commutator: error: {error}", file=sys.stderr)

@@ -55,11 +55,12 @@ class Arguments:
         for names, value in defaults.items():
             if value is None or self.has(names):
                 continue
+            dashes = "-" if names.startswith("-") and not names.startswith("--") else "--"
             name = names.partition("|")[0].lstrip("-")
             name = name.replace("-", "_") if style is Style.UNDERSCORES else name.replace("_", "-")
             if value is not False:
                 values = [] if value is True else value if isinstance(value, list) else [value]
-                words += [f"--{name}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
+                words += [dashes + name, *(item if isinstance(item, str) else json.dumps(item) for item in values)]
             elif style is Style.NEGATING:
                 words.append(f"--no-{name}")
         return [*words, *self._given]

@@ -102,7 +102,7 @@ class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
     def _body(self, request: TextRequest) -> dict[str, Any]:
         """Some servers refuse a null or a field that they do not know."""
         body = msgspec.json.decode(request.body)
-        extensions = body.pop("nvext", None) or {}
+        extensions = nvext if isinstance(nvext := body.pop("nvext", None), dict) else {}
         body = {name: extensions.get(name) for name in ("ignore_eos", "min_tokens")} | body
         body["model"] = self._model
         if request.task != "embeddings":

@@ -12,10 +12,11 @@ from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import unsupported
 from commutator.scheduling.block_pool import BlockPool
 from commutator.scheduling.scheduler import Scheduler, Step
-from commutator.scheduling.timing import step_ms
+from commutator.scheduling.timing import Timing
 
 _CACHE_TOKENS = 1 << 20
 _STEP_TOKENS = 8192
+_TIMING = Timing()
 _WORDS = 1024
 _WORD = re.compile(rb" [a-z]{2,}")
 # Timers fire late. Lateness up to this is made up in the next step, so that it does not add up.
@@ -71,7 +72,7 @@ class SimRunner:
     async def run(self, step: Step[Job]) -> list[Sample]:
         now_s = time.monotonic()
         start_s = self._step_end_s if now_s - self._step_end_s < _MAX_CATCH_UP_S else now_s
-        self._step_end_s = start_s + step_ms(step, self._pool) / 1000 / self._speedup
+        self._step_end_s = start_s + _TIMING.step_ms(step, self._pool) / 1000 / self._speedup
         samples = [self._next_word(chunk.sequence) for chunk in step.chunks if chunk.samples]
         await asyncio.sleep(max(0.0, self._step_end_s - time.monotonic()))
         return samples

@@ -1,6 +1,7 @@
 """Gathers a generation's deltas into whole answers."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from commutator.pipeline.generation import Delta, Generation, Sink, TokenLogprobs, Usage
@@ -9,26 +10,29 @@ from commutator.pipeline.generation import Delta, Generation, Sink, TokenLogprob
 _WHOLE_FIELDS = ("id", "type", "name")
 
 
-@dataclass(slots=True)
+@dataclass
 class Answer:
-    pieces: list[str] = field(default_factory=list)
-    finish_reason: str | None = None
-    logprobs: list[TokenLogprobs] | None = None
-    extra: dict[str, Any] = field(default_factory=dict)
-    stop: str | None = None
+    deltas: list[Delta] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join([delta.text for delta in self.deltas])
 
-    def add(self, delta: Delta) -> None:
-        self.pieces.append(delta.text)
-        self.finish_reason, self.stop = delta.finish_reason, delta.stop
-        if delta.logprobs:
-            self.logprobs = self.logprobs or []
-            self.logprobs += delta.logprobs
-        if delta.extra:
-            _accumulate(self.extra, delta.extra)
+    @property
+    def finish_reason(self) -> str | None:
+        return self.deltas[-1].finish_reason
+
+    @property
+    def logprobs(self) -> list[TokenLogprobs] | None:
+        return [entry for delta in self.deltas if delta.logprobs for entry in delta.logprobs] or None
+
+    @cached_property
+    def extra(self) -> dict[str, Any]:
+        whole: dict[str, Any] = {}
+        for delta in self.deltas:
+            if delta.extra:
+                _accumulate(whole, delta.extra)
+        return whole
 
 
 class _Gatherer(Sink):
@@ -36,7 +40,7 @@ class _Gatherer(Sink):
         self.answers = [Answer() for _ in range(choices)]
 
     def put(self, delta: Delta) -> bool:
-        self.answers[delta.index].add(delta)
+        self.answers[delta.index].deltas.append(delta)
         return True
 
     def start_over(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from commutator.frontend.answers import gather
+from commutator.frontend.asgi import Headers
 from commutator.frontend.formats.anthropic import MessagesReply, MessagesRequest
 from commutator.frontend.formats.openai import ChatReply, CompletionReply, embeddings_response
 from commutator.frontend.formats.reply import Reply, new_id
@@ -21,6 +22,19 @@ class Call:
     reply: Reply
     generation: Generation
     stream: bool | None
+
+    def headers(self) -> Headers:
+        """Call once there is output, when the request has been routed."""
+        booking = self.generation.first.booking
+        if booking is None:
+            # Another choice was routed and answered first.
+            return ((b"x-request-id", self.reply.id.encode()),)
+        worker = b"%x/%d" % (booking.instance, booking.rank) if booking.rank else b"%x" % booking.instance
+        return (
+            (b"x-request-id", self.reply.id.encode()),
+            (b"x-commutator-worker", worker),
+            (b"x-commutator-predicted-cached-tokens", b"%d" % booking.cached_tokens),
+        )
 
     async def whole(self) -> dict[str, Any]:
         return self.reply.whole(*await gather(self.generation))

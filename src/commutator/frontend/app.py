@@ -17,6 +17,7 @@ from commutator.frontend.asgi import (
     cancel_on_disconnect,
     header,
     read_json,
+    send_body,
     send_json,
 )
 from commutator.frontend.event_stream import EventStream, Flusher
@@ -47,12 +48,11 @@ class Exchange:
         self._flusher = flusher
 
     async def answer(self, call: Call) -> None:
-        headers = ((b"x-request-id", call.reply.id.encode()),)
         if call.stream:
-            self.events = EventStream(self.send, self._flusher, call.reply, call.generation, headers)
+            self.events = EventStream(self.send, self._flusher, call.reply, call.generation, call.headers)
             await self.events.end(call.reply.closing_events(await call.generation.run(self.events)))
         else:
-            await send_json(self.send, 200, await call.whole(), headers)
+            await send_json(self.send, 200, await call.whole(), call.headers())
 
     async def fail(self, error: RequestError) -> None:
         if self.events and self.events.has_output:
@@ -76,6 +76,7 @@ class App:
             **{path: ("POST", partial(self._post, api)) for path, api in APIS.items()},
             "/v1/models": ("GET", self._list_models),
             _MODEL_PATH: ("GET", self._show_model),
+            "/metrics": ("GET", self._metrics),
             "/openapi.json": ("GET", self._openapi),
             "/health": ("GET", self._health),
             "/live": ("GET", self._live),
@@ -141,6 +142,12 @@ class App:
         with cancel_on_disconnect(exchange.receive):
             result = await api.prepare(self._catalog, request)
             await (exchange.answer(result) if isinstance(result, Call) else send_json(exchange.send, 200, result))
+
+    async def _metrics(self, exchange: Exchange) -> None:
+        # Imported here, so that a frontend which nobody scrapes does not pay for it.
+        from commutator.frontend.metrics import metrics_page
+
+        await send_body(exchange.send, 200, *metrics_page(self._catalog))
 
     async def _openapi(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, openapi_document())

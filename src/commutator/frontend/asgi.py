@@ -60,8 +60,11 @@ def _too_large() -> RequestError:
 
 
 async def send_json(send: Send, status: int, value: Any, headers: Headers = ()) -> None:
-    body = msgspec.json.encode(value)
-    own_headers = ((b"content-type", b"application/json"), (b"content-length", b"%d" % len(body)))
+    await send_body(send, status, b"application/json", msgspec.json.encode(value), headers)
+
+
+async def send_body(send: Send, status: int, content_type: bytes, body: bytes, headers: Headers = ()) -> None:
+    own_headers = ((b"content-type", content_type), (b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": own_headers + headers})
     await send({"type": "http.response.body", "body": body})
 

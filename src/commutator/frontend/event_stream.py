@@ -2,7 +2,7 @@
 
 import asyncio
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from commutator.frontend.asgi import Headers, Send
@@ -37,19 +37,18 @@ class Flusher:
 class EventStream(Sink):
     """The response starts with the first delta, so that until then a refusal can still be a plain HTTP error."""
 
-    __slots__ = ("_blocked", "_event", "_events", "_flusher", "_opening", "_send", "_start", "has_output", "reply")
+    __slots__ = ("_blocked", "_event", "_events", "_flusher", "_headers", "_opening", "_send", "has_output", "reply")
 
-    def __init__(self, send: Send, flusher: Flusher, reply: Reply, generation: Generation, headers: Headers) -> None:
+    def __init__(
+        self, send: Send, flusher: Flusher, reply: Reply, generation: Generation, headers: Callable[[], Headers]
+    ) -> None:
         self._send = send
         self._flusher = flusher
         self._opening = reply.opening_events(generation)
         self._event = reply.event
         self.reply = reply
-        self._start: dict[str, Any] | None = {
-            "type": "http.response.start",
-            "status": 200,
-            "headers": _HEADERS + headers,
-        }
+        # None once the response has started.
+        self._headers: Callable[[], Headers] | None = headers
         self._events: list[bytes] = []
         # A write that is waiting for the client to read.
         self._blocked: asyncio.Task[None] | None = None
@@ -98,9 +97,9 @@ class EventStream(Sink):
         body = b"".join(self._events)
         self._events.clear()
         try:
-            if self._start:
-                start, self._start, body = self._start, None, self._opening + body
-                await self._send(start)
+            if self._headers:
+                headers, self._headers, body = _HEADERS + self._headers(), None, self._opening + body
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
         except (OSError, RuntimeError):
             # uvloop refuses a write to a socket that has just failed. The request learns of that as a disconnect.

@@ -1,6 +1,7 @@
 """From an OpenAI conversation to the prompt that this model was trained to see.
 
-Templates disagree on the shape of their input, so each is tried on samples when it loads.
+Templates disagree on what they accept, so each is tried on samples when it loads. A conversation is rewritten only in
+the ways that its template needs.
 """
 
 import json
@@ -10,67 +11,92 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from commutator.model import history
+from commutator.model.history import CALL_WRITERS, Message
 from commutator.model.parsing.values import loaded
 from commutator.model.template import ChatTemplate
 from commutator.protocol.errors import RequestError, invalid, unsupported
 from commutator.protocol.openai import ChatRequest, text_of
 
-Message = dict[str, Any]
-
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _END_OF_TEXT = "\ue000end of the last message\ue000"
-_INSTRUCTIONS = (
-    "You can call these tools:\n{tools}\n\nTo call one, write:\n"
-    '<tool_call>\n{{"name": NAME, "arguments": {{ARGUMENTS}}}}\n</tool_call>\n'
-    "Its result comes back in <tool_response> tags."
-)
 
-_SAMPLE_TEXT = "sample question"
-_SAMPLE_ARGUMENTS = {"place": "sample place"}
-_SAMPLE_SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "a"}}, "required": []}
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {"name": "sample_tool", "description": "a", "parameters": _SAMPLE_SCHEMA},
-}
+_SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "a"}}, "required": []}
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
+_TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "a", "parameters": _SCHEMA}}
+_SAMPLE_WORD = re.compile(r"sample\d")
+_ARGUMENTS = {"place": "sample2"}
+
+
+def _turns(roles: str) -> list[Message]:
+    return [{"role": role, "content": f"sample{number}"} for number, role in enumerate(roles.split())]
+
+
+def _calling(*arguments: Any) -> list[Message]:
+    calls = [
+        {"id": f"abcdefgh{number}", "type": "function", "function": {"name": "sample_tool", "arguments": value}}
+        for number, value in enumerate(arguments)
+    ]
+    results = [
+        {"role": "tool", "content": f"sample{7 + number}", "tool_call_id": call["id"], "name": "sample_tool"}
+        for number, call in enumerate(calls)
+    ]
+    return [*_turns("user"), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
 
 
 class ChatFormat:
-    def __init__(self, source: str, source_for_tools: str | None, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, source_for_tools: str | None, special_tokens: dict[str, str], tool_parser: str | None = None
+    ) -> None:
         self._template = ChatTemplate(source, special_tokens)
         self._for_tools = ChatTemplate(source_for_tools, special_tokens) if source_for_tools else self._template
         self._source = source + (source_for_tools or "")
         self._knows_developer = re.search("""["']developer["']""", source) is not None
         self._wants_parts = False
-        self._wants_parts = _SAMPLE_TEXT not in self._sample(self._template, [])
-        self.lists_tools = "sample_tool" in self._sample(self._for_tools, [], tools=[_SAMPLE_TOOL])
-        as_object = self._sample_call(_SAMPLE_ARGUMENTS)
-        as_text = self._sample_call(json.dumps(_SAMPLE_ARGUMENTS))
-        self._shows_calls = self.lists_tools and "sample place" in as_object + as_text
-        self._wants_argument_text = json.dumps(_SAMPLE_ARGUMENTS) in as_text and (
-            "sample place" not in as_object or str(_SAMPLE_ARGUMENTS) in as_object
-        )
-        self.wants_short_ids = "[TOOL_CALLS]" in self._source
+        if not self._shows(_turns("user")):
+            self._wants_parts = True
+            self._wants_parts = self._shows(_turns("user"))
+        self._shows_system = self._shows(_turns("system user"))
+        second = "developer" if self._knows_developer else "system"
+        self._shows_many_systems = self._shows(_turns(f"system {second} user assistant {second} user"))
+        self._shows_repeated_roles = self._shows(_turns("user user assistant assistant user"))
 
-    def _sample(self, template: ChatTemplate, later: list[Message], **variables: Any) -> str:
+        self.lists_tools = "sample_tool" in self._sample(_turns("user"), [_TOOL])
+        # A template that ignores tools gets our own instructions, which ask for a format that we can describe.
+        self.tool_parser = tool_parser if self.lists_tools or tool_parser in CALL_WRITERS else "hermes"
+        self._write_calls = CALL_WRITERS.get(self.tool_parser, CALL_WRITERS["hermes"])
+        as_object, as_text = (self._sample(_calling(form), [_TOOL]) for form in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
+        self._wants_argument_text = json.dumps(_ARGUMENTS) in as_text and (
+            "sample2" not in as_object or str(_ARGUMENTS) in as_object
+        )
+        own_format = self.tool_parser == tool_parser
+        self._shows_calls = own_format and "sample2" in as_object + as_text
+        self._shows_results = own_format and "sample7" in as_object + as_text
+        self._shows_any_arguments = not self._shows_calls or self._shows(_calling('{"place": "sample2'), [_TOOL])
+        form = json.dumps if self._wants_argument_text else dict
+        one, other = form(_ARGUMENTS), form({"place": "sample3"})
+        self._shows_many_calls = self._shows(_calling(one, other), [_TOOL])
+        self._shows_user_after_result = bool(self._sample([*_calling(one), *_turns("user")], [_TOOL]))
+
+    def _sample(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         with suppress(RequestError):
-            return template.render(self._shaped([{"role": "user", "content": _SAMPLE_TEXT}, *later]), variables)
+            return self._render(messages, {"tools": tools}, tools is not None)
         return ""
 
-    def _sample_call(self, arguments: Any) -> str:
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
-        result = {"role": "tool", "content": "1", "tool_call_id": call["id"], "name": "sample_tool"}
-        turns: list[Message] = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
-        return self._sample(self._for_tools, turns, tools=[_SAMPLE_TOOL])
+    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        text = self._sample(messages, tools) or (self._sample(messages, []) if tools is None else "")
+        return set(_SAMPLE_WORD.findall(text)) >= set(_SAMPLE_WORD.findall(str(messages)))
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], with_tools: bool) -> str:
+        if self._wants_parts:
+            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        return (self._for_tools if with_tools else self._template).render(messages, variables)
 
     def render(self, request: ChatRequest) -> str:
-        messages = [self._message(message) for message in request.messages]
         tools = request.offered_tools
-        if not self._shows_calls:
-            messages = _calls_as_text(messages, "<|tool_call|>" in self._source, keep_results=self.lists_tools)
-        if tools and not self.lists_tools:
-            messages = _with_instructions(messages, tools)
+        messages = self._rewritten([self._message(message) for message in request.messages], tools)
         variables = {
             "tools": tools if tools and self.lists_tools else None,
             "add_generation_prompt": request.add_generation_prompt is not False and not request.continue_final_message,
@@ -79,15 +105,34 @@ class ChatFormat:
         }
         if request.continue_final_message:
             messages[-1]["content"] += _END_OF_TEXT
-        text = (self._for_tools if tools else self._template).render(self._shaped(messages), variables)
+        try:
+            text = self._render(messages, variables, bool(tools))
+        except RequestError:
+            # Some templates need what OpenAI's API leaves optional.
+            variables["tools"] = [_completed(tool) for tool in tools] if self.lists_tools else None
+            text = self._render(messages, variables, bool(tools))
         if request.continue_final_message and _END_OF_TEXT not in text:
             raise unsupported("continue_final_message", "this model's template drops the last message")
         return text.rpartition(_END_OF_TEXT)[0] if request.continue_final_message else text
 
-    def _shaped(self, messages: list[Message]) -> list[Message]:
-        if not self._wants_parts:
-            return messages
-        return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    def _rewritten(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        if not self._shows_calls:
+            messages = history.calls_as_text(messages, self._write_calls)
+        elif not self._shows_many_calls:
+            messages = history.one_call_a_turn(messages)
+        if not self._shows_results:
+            messages = history.results_as_text(messages)
+        elif not self._shows_user_after_result:
+            messages = history.joined(messages, "tool", "user")
+        if not self._shows_system:
+            messages = history.no_system_message(messages)
+        elif not self._shows_many_systems and any(message["role"] in _ROLES[:2] for message in messages[1:]):
+            messages = history.one_system_message(messages)
+        if not self._shows_repeated_roles:
+            messages = history.joined(history.joined(messages, "user", "user"), "assistant", "assistant")
+        if tools and not self.lists_tools:
+            messages = history.with_instructions(messages, tools, self._write_calls)
+        return messages
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
         if effort is None:
@@ -127,44 +172,21 @@ class ChatFormat:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise invalid("Each of a message's `tool_calls` needs a `function` with a `name`.", "messages")
         arguments = function.get("arguments") or "{}"
-        if self._shows_calls and self._wants_argument_text:
-            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        if self._wants_argument_text:
+            arguments = history.as_json(arguments)
         elif isinstance(arguments, str):
-            # A call that was cut short is not JSON, and stays text.
             arguments = loaded(arguments, arguments)
+            # A call that was cut short is not JSON.
+            if not isinstance(arguments, dict) and not self._shows_any_arguments:
+                arguments = {"unreadable_arguments": arguments}
         return {**call, "id": self._id(call.get("id")), "function": {**function, "arguments": arguments}}
 
     def _id(self, given: Any) -> Any:
         """Mistral's templates refuse any id but nine letters or digits."""
-        if self.wants_short_ids and not _MISTRAL_ID.fullmatch(str(given)):
+        if "[TOOL_CALLS]" in self._source and not _MISTRAL_ID.fullmatch(str(given)):
             return xxh3_64_hexdigest(str(given).encode())[:9]
         return given
 
 
-def _calls_as_text(messages: list[Message], granite: bool, *, keep_results: bool) -> list[Message]:
-    """For a template that would drop the calls in a history."""
-    written: list[Message] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool" and not keep_results
-        if calls := message.pop("tool_calls", None):
-            bodies = [
-                json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
-                for call in calls
-            ]
-            tagged = "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
-            message["content"] += f"<|tool_call|>[{', '.join(bodies)}]" if granite and keep_results else tagged
-        if is_result:
-            # Results in a row make one turn, since templates may insist that the roles alternate.
-            earlier = written.pop()["content"] + "\n" if after_result else ""
-            message = {"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"}
-        written.append(message)
-        after_result = is_result
-    return written
-
-
-def _with_instructions(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """In the first message, because not every template has a system role."""
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    first, *others = messages
-    return [{**first, "content": f"{_INSTRUCTIONS.format(tools=listed)}\n\n{first['content']}"}, *others]
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    return {**tool, "function": tool["function"] | {k: tool["function"].get(k) or v for k, v in _TOOL_DEFAULTS.items()}}

@@ -45,7 +45,9 @@ class ModelFolder:
         self._trust_remote_code = trust_remote_code
         self.config = self.read_json("config.json")
         self._tokenizer_config = self.read_json("tokenizer_config.json")
-        self._text_config: dict[str, Any] = self.config | (self.config.get("text_config") or {})
+        self._text_config: dict[str, Any] = self.config | (
+            self.config.get("text_config") or self.config.get("llm_config") or {}
+        )
 
     def check(self) -> None:
         """Raise now what would otherwise be raised after the weights have loaded."""
@@ -129,7 +131,7 @@ class ModelFolder:
         rope = self.rope
         if limit and rope.get("rope_type") == "yarn" and rope.get("factor"):
             # YaRN is switched on by adding it to a config whose own limit stays the original one.
-            return max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+            return max(limit, int(rope["factor"] * (rope.get("original_max_position_embeddings") or limit)))
         return limit
 
     @property
@@ -149,11 +151,16 @@ class ModelFolder:
 
     def _sampling_defaults(self) -> Sampling:
         config = self.read_json("generation_config.json")
-        try:
-            checked = GenerationRequest.parse({key: config.get(key) for key in _SAMPLING_KEYS})
-        except RequestError as error:
-            raise SetupError(f"In {self.path / 'generation_config.json'}, {error} Mend it.") from error
-        return Sampling(**{key: getattr(checked, key) for key in _SAMPLING_KEYS})
+        defaults = {key: config.get(key) for key in _SAMPLING_KEYS}
+        if config.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        for key, value in defaults.items():
+            try:
+                defaults[key] = getattr(GenerationRequest.parse({key: value}), key)
+            except RequestError as error:
+                log.warning("Ignoring a default in %s: %s", self.path / "generation_config.json", error)
+                defaults[key] = None
+        return Sampling(**defaults)
 
     def _special_tokens(self) -> dict[str, str]:
         tokens = {}

@@ -63,7 +63,10 @@ def _small_files(metadata: dict[str, Any], path: str) -> dict[str, str]:
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     tokenizer_config = {names[name]: tokens[token] for name, token in ids.items() if name in names}
     tokenizer_config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    tokenizer_config["chat_template"] = metadata.get("tokenizer.chat_template")
+    tokenizer_config["chat_template"] = [
+        {"name": "default", "template": metadata.get("tokenizer.chat_template")},
+        {"name": "tool_use", "template": metadata.get("tokenizer.chat_template.tool_use")},
+    ]
     files = {"config.json": json.dumps(config), "tokenizer_config.json": json.dumps(tokenizer_config)}
     if tokenizer := build_tokenizer(vocabulary):
         files[TOKENIZER_FILE] = tokenizer.to_str()

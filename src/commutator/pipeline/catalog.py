@@ -13,7 +13,7 @@ import msgspec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.pipeline.generation import Pipeline
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT, Migrator
-from commutator.pipeline.pool import WAIT_FOR_WORKER_S, WorkerPool
+from commutator.pipeline.pool import WAIT_FOR_WORKER_S, Hits, WorkerPool
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.text_pipeline import TextPipeline
 from commutator.pipeline.token_pipeline import TokenPipeline
@@ -60,16 +60,17 @@ class Catalog:
         self._mode = mode
         self._migration_limit = migration_limit
         self._offers: dict[tuple[str, str], Offer] = {}
-        self._known_names: dict[str, None] = {}
+        # For every name that has been served lately.
+        self.hits: dict[str, Hits] = {}
         self._changed = asyncio.Event()
         # By model name, the offers that can answer now.
         self.models: dict[str, list[Offer]] = {}
 
     def expect(self, name: str) -> None:
         """While this model has no worker, it is unavailable and not unknown: its clients should try again."""
-        self._known_names[name] = None
-        if len(self._known_names) > _MAX_REMEMBERED_NAMES:
-            del self._known_names[next(iter(self._known_names))]
+        self.hits.setdefault(name, Hits())
+        if len(self.hits) > _MAX_REMEMBERED_NAMES:
+            del self.hits[next(iter(self.hits))]
 
     def find(self, name: str | None, task: Task | None = None) -> tuple[str, Pipeline]:
         """A request may leave the name out when there is only one model."""
@@ -81,7 +82,7 @@ class Catalog:
             (name,) = self.models
         offers = self.models.get(name)
         if offers is None:
-            if name in self._known_names:
+            if name in self.hits:
                 raise RequestError(Fault.UNAVAILABLE, f"The model {name!r} has no worker at the moment. Try again.")
             message = f"The model {name[:256]!r} does not exist. Models served: {', '.join(self.models) or 'none'}."
             raise RequestError(Fault.NOT_FOUND, message, param="model", code="model_not_found")
@@ -163,7 +164,8 @@ class Catalog:
             if content is None or digest_of(content) != digest:
                 raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
             files[name] = content
-        return TokenPipeline(await asyncio.to_thread(Preprocessor, spec, files, offer.pool), migrator)
+        preprocessor = await asyncio.to_thread(Preprocessor, spec, files, offer.pool)
+        return TokenPipeline(preprocessor, migrator, self.hits.get(offer.card.name) or Hits())
 
     def _refresh(self) -> None:
         models: dict[str, list[Offer]] = {}

@@ -44,11 +44,8 @@ class Conversations:
             if name not in (None, *known):
                 raise LookupError(f"this version has no parser {name!r}. Upgrade commutator here.")
         for_tools = files.get(TOOLS_TEMPLATE_FILE)
-        self.format = ChatFormat(
-            files[TEMPLATE_FILE].decode(), (for_tools and for_tools.decode()) or None, spec.special_tokens
-        )
-        # A template that ignores tools gets our own instructions, which ask for this format.
-        self.tool_parser = spec.tool_parser if self.format.lists_tools else "hermes"
+        source, source_for_tools = files[TEMPLATE_FILE].decode(), for_tools.decode() if for_tools else None
+        self.format = ChatFormat(source, source_for_tools, spec.special_tokens, spec.tool_parser)
         self._harmony = spec.tool_parser == HARMONY or spec.reasoning_parser == GPT_OSS
         self._reasoning = REASONING_FORMATS.get(spec.reasoning_parser or "")
         self._end_of_reasoning = vocabulary.id_of(self._reasoning.closers[0]) if self._reasoning else None
@@ -64,7 +61,7 @@ class Conversations:
         elif tools and turn.schema:
             turn.schema, calls = _answer_or_calls(request, tools), _CALLS_OR_ANSWER
         elif tools:
-            calls = CALL_FORMATS.get(self.tool_parser or "")
+            calls = CALL_FORMATS.get(self.format.tool_parser or "")
             if calls is None and not self._harmony:
                 reason = "this model's way of calling them is not known. Set `tool_choice`, or --tool-call-parser"
                 raise unsupported("tools", reason)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
+from commutator.protocol.messages import TextRequest, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 
 Vector: TypeAlias = "array[float]"
@@ -70,6 +71,8 @@ class Generation:
 
     choices: int
     run: Callable[[Sink], Awaitable[Usage]]
+    # Its booking says where the first choice was routed, once it has been.
+    first: TokenRequest | TextRequest
     # Zero where only the engine can count.
     prompt_tokens: int = 0
 

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import random
+import secrets
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -16,8 +18,11 @@ from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import (
     GENERATE,
     KV_EVENTS,
+    LOADS,
     TEXT_BLOCK_SIZE,
     TOKEN_BYTES,
+    Booked,
+    Booking,
     KvEvents,
     TextRequest,
     TokenRequest,
@@ -38,11 +43,29 @@ MAX_HOLD_S = 120.0
 WAIT_FOR_WORKER_S = 30.0
 _RESUBSCRIBE_S = 0.05
 _ASK_ATTEMPTS = 3
+_LOADS = msgspec.msgpack.Decoder(dict[int, Booked])
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
+
+
+@dataclass(slots=True)
+class Hits:
+    """The router's predictions against what engines reported, summed."""
+
+    prompt_tokens: int = 0
+    predicted_cached_tokens: int = 0
+    cached_tokens: int = 0
+    mispredicted_tokens: int = 0
+
+    def add(self, booking: Booking, cached_tokens: int) -> None:
+        self.prompt_tokens += booking.prompt_tokens
+        self.predicted_cached_tokens += booking.cached_tokens
+        self.cached_tokens += cached_tokens
+        self.mispredicted_tokens += abs(booking.cached_tokens - cached_tokens)
 
 
 class WorkerPool:
     def __init__(self, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
+        self._id = secrets.randbits(63)
         self._block_size = card.tokens.block_size if card.tokens else TEXT_BLOCK_SIZE
         self.router = Router(mode, self._block_size)
         self._uses_prefixes = mode is RouterMode.KV
@@ -74,16 +97,15 @@ class WorkerPool:
         ticket = self._ticket_for(request)
         try:
             target = await self._route(ticket, resumed, min_workers)
-            if isinstance(request, TokenRequest):
-                request.rank = target.rank
+            request.booking = Booking(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
             # Workers often fail together, and moving to one that is already dead says nothing about the request.
             with closing(
                 self._connections[target.instance].call(GENERATE, request, decoder, receipt=resumed)
             ) as outputs:
-                outputs.on_first_output = partial(self.router.prefilled, ticket)
+                outputs.on_first_output = lambda: self.router.prefilled(ticket, time.monotonic())
                 yield outputs
         finally:
-            self.router.finish(ticket)
+            self.router.finish(ticket, time.monotonic())
             self._assign()
 
     async def ask(self, method: str, request: object, decoder: msgspec.msgpack.Decoder[T]) -> T:
@@ -102,7 +124,7 @@ class WorkerPool:
 
     def _ticket_for(self, request: TokenRequest | TextRequest) -> Ticket:
         if isinstance(request, TextRequest):
-            return Ticket(len(request.hashes) * TEXT_BLOCK_SIZE, request.hashes)
+            return Ticket(len(request.hashes) * TEXT_BLOCK_SIZE + 1, request.hashes)
         tokens = request.prompt + request.generated
         ticket = Ticket(len(tokens) // TOKEN_BYTES, [])
         if self._uses_prefixes:
@@ -120,7 +142,7 @@ class WorkerPool:
             if ticket.load and self.router.loads.get(ticket.load.target) is ticket.load and self.size >= min_workers:
                 return ticket.load.target
             # Workers left between the choice and this task's turn.
-            self.router.finish(ticket)
+            self.router.finish(ticket, time.monotonic())
             self._assign()
 
     async def _wait_for_workers(self, count: int) -> None:
@@ -147,7 +169,7 @@ class WorkerPool:
             del self._held[ticket]
 
     def _assign(self) -> None:
-        for ticket in self.router.assign() if self._connections else self._held:
+        for ticket in self.router.assign(time.monotonic()) if self._connections else self._held:
             if released := self._held.get(ticket):
                 released.set()
 
@@ -161,17 +183,32 @@ class WorkerPool:
         self._joined = asyncio.Event()
         self._assign()
         self._on_change()
-        following = asyncio.create_task(self._follow_events(instance, connection))
+        following = [
+            asyncio.create_task(self._follow_events(instance, connection)),
+            asyncio.create_task(self._follow_loads(targets, connection)),
+        ]
         try:
             await connection.gone.wait()
         finally:
-            following.cancel()
+            for task in following:
+                task.cancel()
             del self._connections[instance]
             for target in targets:
                 self.router.remove_target(target)
             if not self._connections:
                 self._assign()
             self._on_change()
+
+    async def _follow_loads(self, targets: list[Target], connection: Connection) -> None:
+        def apply(ranks: dict[int, Booked]) -> bool:
+            for target in targets:
+                self.router.report(target, ranks.get(target.rank) or Booked(), time.monotonic())
+            return True
+
+        if self.router.mode in (RouterMode.KV, RouterMode.LEAST_LOADED):
+            with suppress(RequestError), closing(connection.call(LOADS, self._id, _LOADS)) as stream:
+                await stream.forward(apply)
+            apply({})
 
     async def _follow_events(self, instance: int, connection: Connection) -> None:
         def apply(events: KvEvents) -> bool:

@@ -1,12 +1,15 @@
 """Sinks that rewrite one choice's deltas on their way to the client's."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from commutator.model.parsing.output import Kind
+from commutator.model.parsing.output import Kind, Piece
 from commutator.model.parsing.parser import Parser
+from commutator.model.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink
+from commutator.pipeline.postprocess import ChoiceDecoder
+from commutator.protocol.messages import Stopping
 
 
 class _Relay(Sink):
@@ -33,26 +36,23 @@ class Echoing(_Relay):
 
 
 class Parsing(_Relay):
-    """Moves reasoning and tool calls out of the text."""
+    """Moves reasoning and tool calls out of the text. It takes over the stop strings, which concern neither."""
 
-    def __init__(self, sink: Sink, parser: Parser, *, several_calls: bool) -> None:
+    def __init__(self, sink: Sink, parser: Parser, stopping: Stopping, *, several_calls: bool) -> None:
         super().__init__(sink)
         self._parser = parser
+        self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
+        self._min_tokens = stopping.min_tokens
         self._several_calls = several_calls
         self._calls = 0
-        # Of the choice so far.
-        self.count_tokens: Callable[[], int] = int
         self.reasoning_tokens = 0
+        # The one that feeds this sink. Set it before the first delta.
+        self.decoder: ChoiceDecoder
 
     def put(self, delta: Delta) -> bool:
         deltas: list[Delta] = []
         previous = None
-        for kind, text in self._parser.push(delta.text, last=delta.finish_reason is not None):
-            self._calls += kind is Kind.CALL
-            if kind is Kind.REASONING:
-                self.reasoning_tokens = self.count_tokens()
-            if not text or (self._calls > 1 and not self._several_calls):
-                continue
+        for kind, text in self._pieces(delta):
             if kind is previous and kind is not Kind.CALL:
                 _extend(deltas[-1], text)
             else:
@@ -60,11 +60,32 @@ class Parsing(_Relay):
                     Delta(delta.index, text) if kind is Kind.CONTENT else self._extra(delta.index, kind, text)
                 )
             previous = kind
-        if delta.finish_reason or delta.logprobs:
+        stop = self._stops.found if self._stops else None
+        reason = "stop" if stop else delta.finish_reason
+        if reason or delta.logprobs:
+            self.decoder.finished = reason is not None
             last = deltas.pop() if deltas else Delta(delta.index, "")
-            reason = "tool_calls" if self._calls and delta.finish_reason == "stop" else delta.finish_reason
-            deltas.append(Delta(delta.index, last.text, reason, delta.logprobs, last.extra, delta.stop))
-        return all([self._sink.put(one) for one in deltas])  # noqa: C419
+            reason = "tool_calls" if self._calls and reason == "stop" else reason
+            deltas.append(Delta(delta.index, last.text, reason, delta.logprobs, last.extra, stop))
+        return all([self._sink.put(one) for one in deltas]) and not stop  # noqa: C419
+
+    def _pieces(self, delta: Delta) -> Iterator[Piece]:
+        tokens, last = len(self.decoder.token_ids), delta.finish_reason is not None
+        stops = self._stops if tokens > self._min_tokens else None
+        for kind, text in self._parser.push(delta.text, last=last):
+            if stops and kind is Kind.CONTENT:
+                text = stops.push(text)
+            elif stops and (held := stops.flush()):
+                yield Piece(Kind.CONTENT, held)
+            self._calls += kind is Kind.CALL
+            if kind is Kind.REASONING:
+                self.reasoning_tokens = tokens
+            if text and (self._several_calls or self._calls < 2 or kind in (Kind.CONTENT, Kind.REASONING)):
+                yield Piece(kind, text)
+            if stops and stops.found:
+                return
+        if last and stops and (held := stops.flush()):
+            yield Piece(Kind.CONTENT, held)
 
     def _extra(self, index: int, kind: Kind, text: str) -> Delta:
         if kind is Kind.REASONING:

@@ -112,7 +112,7 @@ class TextPipeline(Pipeline):
         hashes = extend_block_hashes([], msgspec.json.encode(prompt), TEXT_BLOCK_SIZE, request.cache_salt or "")
         choices = prompts * (request.n or 1)
         sent = TextRequest(request_id, msgspec.json.encode(request.body), task, hashes)
-        return Generation(choices, partial(self._run, sent, choices))
+        return Generation(choices, partial(self._run, sent, choices), sent)
 
     async def _run(self, request: TextRequest, choices: int, sink: Sink) -> Usage:
         usage = Usage()

@@ -1,7 +1,6 @@
 """The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
 
 import asyncio
-import math
 from array import array
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from commutator.model.parsing.parser import Parser
 from commutator.pipeline.conversation import Turn
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
 from commutator.pipeline.migration import Migrator
+from commutator.pipeline.pool import Hits
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
@@ -39,7 +39,8 @@ class _Choice:
 
 
 class TokenPipeline(Pipeline):
-    def __init__(self, preprocessor: Preprocessor, migrator: Migrator) -> None:
+    def __init__(self, preprocessor: Preprocessor, migrator: Migrator, hits: Hits) -> None:
+        self._hits = hits
         self._preprocessor = preprocessor
         self._prompts = preprocessor.prompts
         self._migrator = migrator
@@ -49,15 +50,19 @@ class TokenPipeline(Pipeline):
         request.refuse({"echo": (False,)}, "it is for /v1/completions")
         turn, prompt = await self._render(request)
         self._prompts.check_length(prompt, "messages")
+        requests = self._preprocessor.token_requests(request, prompt, turn.schema, request_id)
         vocabulary, wrap = self._prompts.vocabulary, None
         if syntax := turn.syntax:
             special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
             vocabulary = vocabulary.showing(special)
+            stopping = requests[0].stopping
+            for one in requests:
+                one.stopping = msgspec.structs.replace(stopping, stop_strings=())
 
             def wrap(sink: Sink) -> Sink:
-                return Parsing(sink, Parser(syntax, special), several_calls=request.parallel_tool_calls is not False)
+                several = request.parallel_tool_calls is not False
+                return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
-        requests = self._preprocessor.token_requests(request, prompt, turn.schema, request_id)
         return self._generation([_Choice(one, vocabulary, wrap, turn.free_until) for one in requests], request.n)
 
     async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
@@ -99,7 +104,7 @@ class TokenPipeline(Pipeline):
             async with places:
                 sent = TokenRequest(f"{request_id}-{number}", prompt, Stopping(max_tokens=1))
                 output = await self._migrator.last_output(sent, _OUTPUTS)
-            return _shortened(array("f", output.embedding or b""), request.dimensions)
+            return array("f", output.embedding or b"")
 
         vectors = await _all(embed(*numbered) for numbered in enumerate(prompts))
         return vectors, sum(map(len, prompts)) // TOKEN_BYTES
@@ -120,18 +125,20 @@ class TokenPipeline(Pipeline):
                 reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
             )
 
-        return Generation(len(choices), run, prompt_tokens)
+        return Generation(len(choices), run, choices[0].request, prompt_tokens)
 
     async def _run_choice(self, index: int, choice: _Choice, sink: Sink) -> ChoiceDecoder:
         request = choice.request
         sink = choice.wrap(sink) if choice.wrap else sink
         decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
         if isinstance(sink, Parsing):
-            sink.count_tokens = decoder.token_ids.__len__
+            sink.decoder = decoder
         if choice.free_until is None or await self._reason(request, choice.free_until, decoder, sink):
             await self._stream(request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
+        if request.booking and decoder.cached_tokens is not None and not request.generated:
+            self._hits.add(request.booking, decoder.cached_tokens)
         choice.reasoning_tokens = sink.reasoning_tokens if isinstance(sink, Parsing) else 0
         return decoder
 
@@ -147,8 +154,11 @@ class TokenPipeline(Pipeline):
                 output.finish_reason = None
             return decoder.push(output)
 
-        free = msgspec.structs.replace(request, stopping=stopping, json_schema=None)
-        await self._stream(free, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
+        # Changed in place, because the response's headers tell of this very request.
+        bound = request.stopping, request.json_schema
+        request.stopping, request.json_schema = stopping, None
+        await self._stream(request, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
+        request.stopping, request.json_schema = bound
         return not decoder.finished and last in decoder.token_ids[-1:]
 
     async def _stream(
@@ -178,13 +188,3 @@ async def _all(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(step) for step in steps]
     return [task.result() for task in tasks]
-
-
-def _shortened(vector: Vector, dimensions: int | None) -> Vector:
-    """As OpenAI does it: the first values, scaled back to the same length."""
-    if dimensions is None or dimensions == len(vector):
-        return vector
-    if dimensions > len(vector):
-        raise invalid(f"`dimensions` may be at most this model's {len(vector)}.", "dimensions")
-    scale = math.hypot(*vector) / (math.hypot(*vector[:dimensions]) or 1)
-    return array("f", (value * scale for value in vector[:dimensions]))

@@ -18,6 +18,7 @@ TEXT_BLOCK_SIZE = 32
 # The methods that a worker serves.
 GENERATE = "generate"
 KV_EVENTS = "kv_events"
+LOADS = "loads"
 TOKENIZE = "tokenize"
 
 
@@ -67,6 +68,47 @@ class MediaSpan(Struct, frozen=True):
     digest: bytes
 
 
+class Booking(Struct, frozen=True, gc=False):
+    """A router's choice, and what it expects of it."""
+
+    router: int
+    instance: int
+    rank: int
+    prompt_tokens: int
+    new_tokens: int
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.prompt_tokens - self.new_tokens
+
+
+class Booked(Struct, gc=False):
+    """The sum of the bookings in flight on one rank."""
+
+    requests: int = 0
+    context_tokens: int = 0
+    # The requests that have no output yet, and their tokens that were not cached.
+    waiting: int = 0
+    queued_tokens: int = 0
+
+    def started(self, prompt_tokens: int, new_tokens: int) -> None:
+        self.add(Booked(1, prompt_tokens, 1, new_tokens))
+
+    def prefilled(self, new_tokens: int) -> None:
+        self.waiting -= 1
+        self.queued_tokens -= new_tokens
+
+    def ended(self, prompt_tokens: int) -> None:
+        self.requests -= 1
+        self.context_tokens -= prompt_tokens
+
+    def add(self, other: "Booked") -> None:
+        self.requests += other.requests
+        self.context_tokens += other.context_tokens
+        self.waiting += other.waiting
+        self.queued_tokens += other.queued_tokens
+
+
 class TokenRequest(Struct, omit_defaults=True):
     """One choice of one prompt."""
 
@@ -82,7 +124,11 @@ class TokenRequest(Struct, omit_defaults=True):
     json_schema: str | None = None
     salt: str = ""
     media: tuple[MediaSpan, ...] = ()
-    rank: int = 0
+    booking: Booking | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.booking.rank if self.booking else 0
 
     @property
     def prompt_length(self) -> int:
@@ -132,6 +178,7 @@ class TextRequest(Struct):
     task: Task = "chat"
     # Of the prompt's text, in blocks of TEXT_BLOCK_SIZE, with four bytes standing for a token.
     hashes: list[int] = []
+    booking: Booking | None = None
 
 
 class KvEvents(Struct, omit_defaults=True):

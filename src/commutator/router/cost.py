@@ -1,15 +1,47 @@
-"""The `kv` rule."""
+"""The `kv` rule: what a request costs on a target, in seconds. Its rates are learned from past requests."""
 
 from commutator.router.load import Load
 
-# A token computed again also evicts someone else's, so it costs more than its own time.
-_RECOMPUTE_WEIGHT = 4
-# The prefill tokens that a request's decoding is taken to be worth; its true length is not known in advance.
-_DECODE_TOKENS = 512
-# Keeps one or two requests in flight from outweighing a cached prefix.
-_BASE_REQUESTS = 4
+# The weights have no units. They were chosen in the simulator, where the results change little around them.
+# What a second of prefill also costs: the cache that it evicts,
+_EVICTION = 4.0
+# and the pause in the answers being written there, on a target with the usual requests and context.
+_PAUSED_REQUESTS = 2.0
+_PAUSED_CONTEXT = 2.0
+# A second spread over a whole answer is felt less than a second before its first token.
+_DECODING = 0.15
+# Keeps a request or two on an idle cluster from counting as a crowd.
+_SPARE_PROMPTS = 4
+# A queue that should be done by now is still taken to have this share left.
+_LEAST_LEFT = 0.05
+# Averages follow about this many requests.
+_MEMORY = 256
 
 
-def kv_cost(load: Load, new_tokens: int) -> int:
-    """Tokens of work until this request is done there, times the requests that share in the delay."""
-    return (load.queued_tokens + _RECOMPUTE_WEIGHT * new_tokens + _DECODE_TOKENS) * (load.requests + _BASE_REQUESTS)
+class CostModel:
+    def __init__(self) -> None:
+        # Guesses, which the first few requests replace.
+        self._prefill_tokens, self._prefill_s = 1000.0, 0.1
+        self._decode_s, self._requests, self._context_tokens, self._prompt_tokens = 4.0, 1.0, 1000.0, 1000.0
+        self._answers = 1
+
+    def prefilled(self, new_tokens: int, took_s: float) -> None:
+        self._prefill_tokens += new_tokens - self._prefill_tokens / _MEMORY
+        self._prefill_s += took_s - self._prefill_s / _MEMORY
+
+    def answered(self, prompt_tokens: int, decode_s: float, requests: int, context_tokens: float) -> None:
+        """`requests` and `context_tokens` are what the target held meanwhile."""
+        self._answers = min(self._answers + 1, _MEMORY)
+        self._decode_s += (decode_s - self._decode_s) / self._answers
+        self._requests += (requests - self._requests) / self._answers
+        self._context_tokens += (context_tokens - self._context_tokens) / self._answers
+        self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / self._answers
+
+    def cost_s(self, load: Load, new_tokens: int, now_s: float) -> float:
+        token_s = self._prefill_s / max(1.0, self._prefill_tokens)
+        queue_s = load.queued_tokens * token_s
+        wait_s = max(queue_s - (now_s - load.queue_started_s), _LEAST_LEFT * queue_s)
+        prefill_s = new_tokens * token_s
+        crowd = load.context_tokens / (self._context_tokens + _SPARE_PROMPTS * self._prompt_tokens + 1)
+        paused = load.waiting + _PAUSED_REQUESTS * load.requests / (self._requests + 1) + _PAUSED_CONTEXT * crowd
+        return wait_s + prefill_s * (1 + _EVICTION + paused) + _DECODING * self._decode_s * crowd

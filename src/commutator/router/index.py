@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from commutator.protocol.messages import KvEvents
 
+# Bounds what an engine that never reports an eviction can cost us.
+MAX_BLOCKS_PER_TARGET = 1 << 22
+_SWEPT_AT_ONCE = 8192
+
 
 class Target(NamedTuple):
     """One KV cache: an instance, and a data-parallel rank within it."""
@@ -19,6 +23,7 @@ class _Feed:
     bit: int
     epoch: int
     sequence: int
+    blocks: int = 0
 
 
 class PrefixIndex:
@@ -28,6 +33,9 @@ class PrefixIndex:
         self._holders: dict[int, int] = {}
         self._feeds: dict[Target, _Feed] = {}
         self._target_of_bit: dict[int, Target] = {}
+        # The bits of targets that are gone: those being swept from `_unswept`, and those that wait for the next sweep.
+        self._sweeping = self._retired = 0
+        self._unswept: list[int] = []
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -39,7 +47,7 @@ class PrefixIndex:
             return True
         if events.reset:
             self.forget(target)
-            used = sum(self._target_of_bit)
+            used = sum(self._target_of_bit) | self._sweeping | self._retired
             lowest_free_bit = ~used & (used + 1)
             feed = self._feeds[target] = _Feed(lowest_free_bit, events.epoch, events.sequence)
             self._target_of_bit[feed.bit] = target
@@ -47,17 +55,32 @@ class PrefixIndex:
             self.forget(target)
             return False
         feed.sequence = events.sequence
-        self._remove(feed.bit, events.removed)
         holders, bit = self._holders, feed.bit
-        for block_hash in events.stored:
-            others = holders.get(block_hash)
-            holders[block_hash] = others | bit if others else bit
+        feed.blocks -= self._remove(bit, events.removed)
+        for block_hash in events.stored[: MAX_BLOCKS_PER_TARGET - feed.blocks]:
+            others = holders.get(block_hash, 0)
+            if not others & bit:
+                # A block with one holder shares that target's integer.
+                holders[block_hash] = others | bit if others else bit
+                feed.blocks += 1
+        self._sweep()
         return True
 
     def forget(self, target: Target) -> None:
         if feed := self._feeds.pop(target, None):
             del self._target_of_bit[feed.bit]
-            self._remove(feed.bit, [block_hash for block_hash, mask in self._holders.items() if mask & feed.bit])
+            self._retired |= feed.bit if feed.blocks else 0
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """A slice at a time, because a pass over millions of blocks would stall every stream."""
+        if self._retired and not self._sweeping:
+            self._sweeping, self._retired, self._unswept = self._retired, 0, list(self._holders)
+        if self._sweeping:
+            self._remove(self._sweeping, self._unswept[-_SWEPT_AT_ONCE:])
+            del self._unswept[-_SWEPT_AT_ONCE:]
+            if not self._unswept:
+                self._sweeping = 0
 
     def overlaps(self, hashes: Iterable[int]) -> dict[Target, int]:
         """How many leading blocks each target holds. Targets that hold none are left out."""
@@ -82,10 +105,14 @@ class PrefixIndex:
             result[self._target_of_bit[bit]] = depth
             mask ^= bit
 
-    def _remove(self, bit: int, hashes: list[int]) -> None:
-        holders = self._holders
+    def _remove(self, bits: int, hashes: list[int]) -> int:
+        """Returns how many of them were held."""
+        holders, held = self._holders, 0
         for block_hash in hashes:
-            if others := holders.get(block_hash, 0) & ~bit:
-                holders[block_hash] = others
-            else:
-                holders.pop(block_hash, None)
+            if (mask := holders.get(block_hash, 0)) & bits:
+                held += 1
+                if others := mask & ~bits:
+                    holders[block_hash] = others
+                else:
+                    del holders[block_hash]
+        return held

@@ -1,8 +1,9 @@
-"""The work that a router has sent to each target."""
+"""The work that has been sent to each target."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from commutator.protocol.messages import Booked
 from commutator.router.index import Target
 
 
@@ -15,22 +16,43 @@ class Ticket:
     # Set once a target is chosen.
     load: "Load | None" = field(default=None, init=False)
     new_tokens: int = field(default=0, init=False)
+    # Set with the first output: its time, and the context that the target held then.
+    decoding: tuple[float, int] | None = field(default=None, init=False)
 
 
 @dataclass(eq=False, slots=True)
 class Load:
     target: Target
     max_requests: int | None
-    requests: int = 0
-    # Prompt tokens sent here and not yet computed.
-    queued_tokens: int = 0
+    # By this router, and by all others as the worker last reported.
+    own: Booked = field(default_factory=Booked)
+    others: Booked = field(default_factory=Booked)
     prefilling: set[Ticket] = field(default_factory=set)
+    # When it started on the prompts that are queued now.
+    queue_started_s: float = 0.0
     # The number of the last choice that fell on this target.
     last_choice: int = 0
 
     @property
+    def requests(self) -> int:
+        return self.own.requests + self.others.requests
+
+    @property
+    def waiting(self) -> int:
+        return self.own.waiting + self.others.waiting
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.own.queued_tokens + self.others.queued_tokens
+
+    @property
+    def context_tokens(self) -> int:
+        return self.own.context_tokens + self.others.context_tokens
+
+    @property
     def full(self) -> bool:
-        return self.max_requests is not None and self.requests >= self.max_requests
+        """Of our own requests. A router that waited for another's to end would always hear of the free place last."""
+        return self.max_requests is not None and self.own.requests >= self.max_requests
 
     def expected_overlap(self, hashes: list[int], cached_blocks: int) -> int:
         """A prefix that is being computed here counts as cached, though no event has said so yet."""

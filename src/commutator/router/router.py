@@ -4,7 +4,8 @@ from collections import OrderedDict
 from enum import StrEnum
 from random import Random
 
-from commutator.router.cost import kv_cost
+from commutator.protocol.messages import Booked
+from commutator.router.cost import CostModel
 from commutator.router.index import PrefixIndex, Target
 from commutator.router.load import Load, Ticket
 
@@ -17,16 +18,17 @@ class RouterMode(StrEnum):
 
 
 class Router:
-    """Routes over targets that serve the same card in the same role.
+    """Routes over targets that serve the same card in the same role. It has no clock, and is told the time.
 
     A choice may be put off: call `assign` after each `submit`, `finish` and `add_target`.
     """
 
     def __init__(self, mode: RouterMode, block_size: int, seed: int | None = None) -> None:
         self.mode = mode
+        self.block_size = block_size
         self.index = PrefixIndex()
         self.loads: dict[Target, Load] = {}
-        self._block_size = block_size
+        self._costs = CostModel()
         self._random = Random(seed)
         self._held: OrderedDict[Ticket, None] = OrderedDict()
         self._choices = 0
@@ -38,49 +40,55 @@ class Router:
         del self.loads[target]
         self.index.forget(target)
 
+    def report(self, target: Target, others: Booked, now_s: float) -> None:
+        """What other routers have on a target."""
+        if load := self.loads.get(target):
+            if not load.waiting or others.waiting < load.others.waiting:
+                load.queue_started_s = now_s
+            load.others = others
+
     def submit(self, ticket: Ticket, *, first: bool = False) -> None:
         self._held[ticket] = None
         self._held.move_to_end(ticket, last=not first)
 
-    def assign(self) -> list[Ticket]:
+    def assign(self, now_s: float) -> list[Ticket]:
         """The held tickets that get a target now, oldest first."""
         assigned = []
-        while self._held:
-            ticket = next(iter(self._held))
-            choice = self._choose(ticket)
-            if choice is None:
-                break
-            del self._held[ticket]
-            self._book(ticket, *choice)
+        while self._held and (loads := self._open_loads()):
+            ticket, _ = self._held.popitem(last=False)
+            self._book(ticket, *self.choose(ticket, loads, now_s), now_s)
             assigned.append(ticket)
         return assigned
 
-    def prefilled(self, ticket: Ticket) -> None:
+    def prefilled(self, ticket: Ticket, now_s: float) -> None:
         """The request's first output has arrived."""
         load = ticket.load
         if load and ticket in load.prefilling:
+            self._costs.prefilled(ticket.new_tokens, now_s - load.queue_started_s)
+            load.queue_started_s = now_s
+            ticket.decoding = (now_s, load.context_tokens)
             load.prefilling.remove(ticket)
-            load.queued_tokens -= ticket.new_tokens
+            load.own.prefilled(ticket.new_tokens)
 
-    def finish(self, ticket: Ticket) -> None:
+    def finish(self, ticket: Ticket, now_s: float) -> None:
         """The request has ended, in whatever way, held or not."""
         self._held.pop(ticket, None)
-        self.prefilled(ticket)
-        if ticket.load:
-            ticket.load.requests -= 1
-            ticket.load = None
+        if load := ticket.load:
+            if ticket.decoding:
+                since_s, context_tokens = ticket.decoding
+                context = (context_tokens + load.context_tokens) / 2
+                self._costs.answered(ticket.prompt_tokens, now_s - since_s, load.requests, context)
+            else:
+                load.prefilling.remove(ticket)
+                load.own.prefilled(ticket.new_tokens)
+            load.own.ended(ticket.prompt_tokens)
+            ticket.load = ticket.decoding = None
 
-    def _choose(self, ticket: Ticket) -> tuple[Load, int] | None:
+    def choose(self, ticket: Ticket, loads: list[Load], now_s: float) -> tuple[Load, int]:
         """A target and the tokens that it will have to compute. Ties go to the one chosen longest ago."""
-        loads = list(self.loads.values())
-        if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED):
-            # Waiting here, a request can take the first place that comes free anywhere.
-            loads = [load for load in loads if not load.full]
-        if not loads:
-            return None
         match self.mode:
             case RouterMode.KV:
-                return self._cheapest(ticket, loads)
+                return self._cheapest(ticket, loads, now_s)
             case RouterMode.LEAST_LOADED:
                 chosen = min(loads, key=lambda load: (load.requests, load.last_choice))
             case RouterMode.ROUND_ROBIN:
@@ -89,19 +97,28 @@ class Router:
                 chosen = self._random.choice(loads)
         return chosen, ticket.prompt_tokens
 
-    def _cheapest(self, ticket: Ticket, loads: list[Load]) -> tuple[Load, int]:
+    def _open_loads(self) -> list[Load]:
+        if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED):
+            # Waiting here, a request can take the first place that comes free anywhere.
+            return [load for load in self.loads.values() if not load.full]
+        return list(self.loads.values())
+
+    def _cheapest(self, ticket: Ticket, loads: list[Load], now_s: float) -> tuple[Load, int]:
         cached = self.index.overlaps(ticket.hashes)
+        # An engine always computes the last token, for its logits.
+        most = max(0, ticket.prompt_tokens - 1) // self.block_size
         options = []
         for load in loads:
-            overlap = load.expected_overlap(ticket.hashes, cached.get(load.target, 0))
-            options.append((load, ticket.prompt_tokens - overlap * self._block_size))
-        return min(options, key=lambda option: (kv_cost(*option), option[0].last_choice))
+            overlap = min(most, load.expected_overlap(ticket.hashes, cached.get(load.target, 0)))
+            options.append((load, ticket.prompt_tokens - overlap * self.block_size))
+        return min(options, key=lambda option: (self._costs.cost_s(option[0], option[1], now_s), option[0].last_choice))
 
-    def _book(self, ticket: Ticket, load: Load, new_tokens: int) -> None:
+    def _book(self, ticket: Ticket, load: Load, new_tokens: int, now_s: float) -> None:
         self._choices += 1
         ticket.load = load
         ticket.new_tokens = new_tokens
+        if not load.waiting:
+            load.queue_started_s = now_s
         load.last_choice = self._choices
-        load.requests += 1
-        load.queued_tokens += new_tokens
+        load.own.started(ticket.prompt_tokens, new_tokens)
         load.prefilling.add(ticket)

@@ -111,6 +111,24 @@ class Scheduler(Generic[SequenceT]):
                 budget -= self._advance(sequence, budget, step)
         return step
 
+    def quiet_steps(self) -> int:
+        """How many of the next steps would only decode, with nothing starting, ending or taking a block."""
+        if self._waiting or not 0 < len(self._running) <= self._max_step_tokens:
+            return 0
+        size = self.block_size
+        return min(
+            max(0, min(one.max_length - 1, len(one.blocks) * size) - one.length)
+            if one.computed == one.length - 1
+            else 0
+            for one in self._running
+        )
+
+    def skip(self, steps: int) -> None:
+        """The same as planning that many quiet steps, for a simulator."""
+        for sequence in self._running:
+            sequence.computed += steps
+            sequence.length += steps
+
     def received(self, fetch: Chunk[SequenceT], *, succeeded: bool) -> None:
         """End a wait for remote KV. After a failure the sequence computes those tokens itself."""
         sequence = fetch.sequence

@@ -1,23 +1,37 @@
-"""How long a simulated step takes. The coefficients are the fit that NVIDIA Dynamo's mocker uses."""
+"""How long a simulated step takes."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from commutator.scheduling.block_pool import BlockPool
 from commutator.scheduling.scheduler import Step
 
-
-def prefill_ms(tokens: int) -> float:
-    return 4.209989e-07 * tokens**2 + 1.518344e-02 * tokens + 16.50142 if tokens else 0.0
-
-
-def decode_ms(used_share: float) -> float:
-    return -25.74 * used_share**2 + 54.01 * used_share + 5.74
+# A fit can dip below zero outside the range that it was made on.
+_LEAST_MS = 0.001
 
 
-def step_ms(step: Step[Any], pool: BlockPool) -> float:
-    """A chunk of one token that samples is a decode. Every other token is prefill."""
-    prefill_tokens = sum(
-        chunk.end - chunk.start for chunk in step.chunks if chunk.end - chunk.start > 1 or not chunk.samples
-    )
-    samples = any(chunk.samples for chunk in step.chunks)
-    return prefill_ms(prefill_tokens) + (decode_ms(1 - pool.free / pool.size) if samples else 0.0)
+@dataclass(frozen=True)
+class Timing:
+    """Each is `a`, `b` and `c` of `a x² + b x + c`, in ms. The defaults are the fit of NVIDIA Dynamo's mocker."""
+
+    # x is the tokens that the step prefills.
+    prefill: tuple[float, float, float] = (4.209989e-07, 1.518344e-02, 16.50142)
+    # x is the share of KV blocks in use.
+    decode: tuple[float, float, float] = (-25.74, 54.01, 5.74)
+
+    def prefill_ms(self, tokens: int) -> float:
+        a, b, c = self.prefill
+        return max(_LEAST_MS, a * tokens**2 + b * tokens + c) if tokens else 0.0
+
+    def decode_ms(self, pool: BlockPool) -> float:
+        a, b, c = self.decode
+        used = 1 - pool.free / pool.size
+        return max(_LEAST_MS, a * used**2 + b * used + c)
+
+    def step_ms(self, step: Step[Any], pool: BlockPool) -> float:
+        """A chunk of one token that samples is a decode. Every other token is prefill."""
+        prefill_tokens = sum(
+            chunk.end - chunk.start for chunk in step.chunks if chunk.end - chunk.start > 1 or not chunk.samples
+        )
+        samples = any(chunk.samples for chunk in step.chunks)
+        return self.prefill_ms(prefill_tokens) + (self.decode_ms(pool) if samples else 0.0)

@@ -13,8 +13,17 @@ from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import TEXT_BLOCK_SIZE, Stopping, TextRequest, TokenOutput, TokenRequest, pack_tokens
+from commutator.protocol.messages import (
+    TEXT_BLOCK_SIZE,
+    Booking,
+    Stopping,
+    TextRequest,
+    TokenOutput,
+    TokenRequest,
+    pack_tokens,
+)
 from commutator.worker.kv_publisher import KvPublisher
+from commutator.worker.loads import LoadBoard
 
 # Beyond what the engine works on at once. Several frontends, or one that ignores load, can send more than that.
 MAX_QUEUED_REQUESTS = 1024
@@ -23,6 +32,7 @@ _ASSUMED_MAX_REQUESTS = 8192
 _ASSUMED_CACHE_TOKENS = 1 << 19
 _FAILURES_BEFORE_PROBE = 5
 _CHECK_S = 0.25
+_UNBOOKED = Booking(0, 0, 0, 0, 0)
 _PROBE_ID = "health-probe"
 
 
@@ -32,6 +42,7 @@ class Activity:
         self.spec = spec
         self._given_kv = kv
         self.kv = kv or KvPublisher()
+        self.loads = LoadBoard()
         self.serving = False
         self.in_flight = 0
         self.outputs = 0
@@ -63,6 +74,8 @@ class Activity:
         outcome = "cancelled"
         answer: list[int] | None = None
         self.in_flight += 1
+        booking = request.booking or _UNBOOKED
+        self.loads.started(booking)
         try:
             async with aclosing(self.engine.generate(request)) as outputs:
                 async for output in outputs:
@@ -70,6 +83,7 @@ class Activity:
                     self._failures_in_a_row = 0
                     if answer is None:
                         answer = []
+                        self.loads.prefilled(booking)
                         self._guess_cache(request, answer)
                     if isinstance(output, TokenOutput):
                         self.tokens += len(output.token_ids)
@@ -83,6 +97,9 @@ class Activity:
         finally:
             self.in_flight -= 1
             self.outcomes[outcome] += 1
+            if answer is None:
+                self.loads.prefilled(booking)
+            self.loads.ended(booking)
             if answer:
                 self._guess_cache(request, answer)
 

@@ -10,7 +10,15 @@ import msgspec
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import SetupError, engine_lost
-from commutator.protocol.messages import GENERATE, KV_EVENTS, TOKENIZE, TextRequest, TokenizeRequest, TokenRequest
+from commutator.protocol.messages import (
+    GENERATE,
+    KV_EVENTS,
+    LOADS,
+    TOKENIZE,
+    TextRequest,
+    TokenizeRequest,
+    TokenRequest,
+)
 from commutator.runtime.address import Endpoint
 from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.runtime import Runtime
@@ -65,6 +73,7 @@ async def _serve_one_life(
     methods = {
         GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
         KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
+        LOADS: Method(activity.loads.subscribe, int, subscription=True),
     }
     if card.tokens and activity.spec.folder.tokenizer_is_code:
         methods[TOKENIZE] = Method(await tokenizing_with_code(activity.spec), TokenizeRequest)

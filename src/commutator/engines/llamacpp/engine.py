@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from commutator.engines.llamacpp.lost_tokens import LostTokens
+from commutator.engines.llamacpp.schema import for_llamacpp
 from commutator.engines.resume import PromptEngine
 from commutator.engines.servers.http import HttpEngine, cut_short, decode, error_from
 from commutator.engines.servers.process import ServerProcess
@@ -146,7 +147,7 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             "n_probs": 0 if request.logprobs is None else max(1, request.logprobs),
         }
         if request.json_schema:
-            body["json_schema"] = msgspec.Raw(request.json_schema)
+            body["json_schema"] = for_llamacpp(msgspec.json.decode(request.json_schema))
         return body
 
 

@@ -208,7 +208,8 @@ class MessagesReply(BlockReply):
         return typed_event("error", error=error_body(error)["error"])
 
     def _ending(self) -> dict[str, Any]:
-        plain = "stop_sequence" if self.stop else "end_turn"
+        called = any(block.kind == "call" for block in self.blocks)
+        plain = "stop_sequence" if self.stop else "tool_use" if called else "end_turn"
         reason = self.finish_reason and _STOP_REASONS.get(self.finish_reason, plain)
         return {"stop_reason": reason, "stop_sequence": self.stop}
 

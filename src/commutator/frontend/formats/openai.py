@@ -1,14 +1,16 @@
 """OpenAI's chat completions, text completions and embeddings."""
 
 import base64
+import math
 import time
 from abc import abstractmethod
+from array import array
 from typing import Any, ClassVar
 
 from commutator.frontend.answers import Answer
 from commutator.frontend.formats.reply import STATUS, Reply, encode
 from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage, Vector
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.openai import EmbeddingRequest, GenerationRequest
 
 _DONE = b"data: [DONE]\n\n"
@@ -22,6 +24,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def embeddings_response(model: str, request: EmbeddingRequest, vectors: list[Vector], tokens: int) -> dict[str, Any]:
+    vectors = [_shortened(vector, request.dimensions) for vector in vectors]
     packed = request.encoding_format == "base64"
     data = [
         {"object": "embedding", "index": index, "embedding": base64.b64encode(one).decode() if packed else one.tolist()}
@@ -144,3 +147,13 @@ class CompletionReply(_ChoicesReply):
             "top_logprobs": [{top.token: top.logprob for top in (*entry.top_logprobs, entry)} for entry in entries],
             "text_offset": offsets,
         }
+
+
+def _shortened(vector: Vector, dimensions: int | None) -> Vector:
+    """As OpenAI does it: the first values, scaled back to the same length."""
+    if dimensions is None or dimensions == len(vector):
+        return vector
+    if dimensions > len(vector):
+        raise invalid(f"`dimensions` may be at most this model's {len(vector)}.", "dimensions")
+    scale = math.hypot(*vector) / (math.hypot(*vector[:dimensions]) or 1)
+    return array("f", (value * scale for value in vector[:dimensions]))

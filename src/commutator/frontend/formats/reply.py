@@ -78,19 +78,25 @@ class BlockReply(Reply):
         self.finish_reason: str | None = None
         self.stop: str | None = None
         self._call_index: object = None
+        self._logprobs: list[TokenLogprobs] = []
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
         (answer,) = answers
-        self.event(Delta(0, answer.text, answer.finish_reason, answer.logprobs, answer.extra, answer.stop))
+        for delta in answer.deltas:
+            self.event(delta)
         return self.result(usage)
 
     def event(self, delta: Delta) -> bytes:
         extra = delta.extra or {}
         events = self._write("reasoning", extra.get("reasoning_content") or extra.get("reasoning") or "")
-        events += self._write("text", delta.text, delta.logprobs)
+        # Those of tokens that end inside a character go with the text that completes it.
+        self._logprobs = [] if extra else self._logprobs + (delta.logprobs or [])
+        if delta.text:
+            events += self._write("text", delta.text, self._logprobs)
+            self._logprobs = []
         for call in extra.get("tool_calls") or ():
             function = call.get("function") or {}
-            if call.get("index", 0) != self._call_index:
+            if call.get("index", 0) != self._call_index or call.get("id") not in (None, "", self.blocks[-1].id):
                 self._call_index = call.get("index", 0)
                 events += self._open(Block("call", call.get("id") or new_id("call_"), function.get("name") or ""))
             events += self._write("call", function.get("arguments") or "")

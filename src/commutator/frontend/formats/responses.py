@@ -17,7 +17,6 @@ _STATEFUL: dict[str, tuple[Any, ...]] = {
     "conversation": (),
     "prompt": (),
     "background": (False,),
-    "truncation": ("disabled",),
 }
 _LOGPROBS = "message.output_text.logprobs"
 # A response repeats these, with these defaults.
@@ -80,6 +79,7 @@ class ResponsesRequest(Request, kw_only=True):
 
     def as_chat(self) -> ChatRequest:
         self.refuse(_STATEFUL, "this server stores no conversation, so send all of it in `input`")
+        self.refuse({"truncation": ("disabled",)}, "a prompt is never cut")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         messages += _as_messages([_Item(content=self.input)] if isinstance(self.input, str) else self.input)
         same = ("model", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "cache_salt")

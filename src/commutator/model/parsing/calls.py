@@ -11,6 +11,9 @@ from commutator.model.parsing.reader import SPACE, Reader, Steps
 from commutator.model.parsing.values import bare_value, escaped, json_text, json_value, loaded, python_value
 
 _NAME = re.compile(r"[\w.:/-]*")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_MAX_REFERENCES = 3
+_MAX_BRANCHES = 16
 _SEPARATORS = re.compile(r"[\s,;]*")
 _SPARE_BRACES = re.compile(r"[\s}]*")
 _UP_TO_BRACKET = re.compile(r"[^<>\n]*")
@@ -46,36 +49,38 @@ def list_of_known_calls(reader: Reader, output: Output) -> Steps[bool]:
 
 
 def _json_call(reader: Reader, output: Output, only_known: bool) -> Steps[bool]:
+    """With `only_known` there was no marker, so an object is a call only if it names a tool and holds nothing else."""
     if not (yield from reader.then("{")):
         return False
     name = arguments = None
-    streamed = False
+    started = False
     while (yield from reader.after(_SEPARATORS)) == '"':
         key = loaded((yield from json_text(reader)))
         if not (yield from reader.then(":")):
             break
-        yield from reader.space()
-        holds_arguments = key in ("arguments", "parameters") and not streamed
-        if holds_arguments and name and (yield from reader.peek()) == "{":
-            streamed = True
-            if not (yield from json_value(reader, output.arguments)):
-                break
-        elif (only_known and not name and not holds_arguments and key not in ("name", "type")) or (
-            value := (yield from json_text(reader))
-        ) is None:
+        following = yield from reader.after(SPACE)
+        if name and not started and key in _ARGUMENT_KEYS and following == "{":
+            started = True
+            output.call(name)
+            yield from json_value(reader, output.arguments)
+            continue
+        if only_known and not started and key not in (*_ARGUMENT_KEYS, "name", "type", "id"):
+            return False
+        if (value := (yield from json_text(reader))) is None:
             break
-        elif holds_arguments:
+        if key in _ARGUMENT_KEYS:
             # Some models write them as a string of JSON.
             arguments = loaded(value) if value[0] == '"' else value if value[0] == "{" else None
         elif key == "name" and not name:
             name = loaded(value)
             if not name or not isinstance(name, str) or (only_known and name not in output.tools):
                 return False
-            output.call(name)
     if not name:
         return False
-    if (yield from reader.then("}")) or arguments:
-        output.arguments("" if streamed else arguments or "{}")
+    whole = yield from reader.then("}")
+    if not started:
+        output.call(name)
+        output.arguments(arguments or ("{}" if whole else ""))
     output.end_call()
     return True
 
@@ -108,24 +113,24 @@ def _mistral(reader: Reader, output: Output) -> Steps[bool]:
     return (yield from _named_call(reader, output, name))
 
 
-def _deepseek(mark: str) -> str:
+def deepseek_marker(mark: str) -> str:
     return "<\uff5ctool\u2581" + mark.replace(" ", "\u2581") + "\uff5c>"
 
 
 def _deepseek_v3(reader: Reader, output: Output) -> Steps[bool]:
     """V3 writes `function`, the name and a fenced block. V3.1 writes the name and plain JSON."""
     called = False
-    while (yield from reader.then(_deepseek("call begin"))):
+    while (yield from reader.then(deepseek_marker("call begin"))):
         name = yield from reader.span(_NAME)
-        yield from reader.then(_deepseek("sep"))
+        yield from reader.then(deepseek_marker("sep"))
         name = (yield from reader.span(_NAME)) or name
         yield from reader.then("```json")
         if not (called := (yield from _named_call(reader, output, name))):
             return False
         yield from reader.then("```")
-        yield from reader.then(_deepseek("call end"))
+        yield from reader.then(deepseek_marker("call end"))
         output.end_call()
-    yield from reader.then(_deepseek("calls end"))
+    yield from reader.then(deepseek_marker("calls end"))
     return called
 
 
@@ -134,17 +139,20 @@ def _qwen3_coder(reader: Reader, output: Output) -> Steps[bool]:
     name = yield from reader.span(_NAME)
     if not name or not (yield from reader.take(">")):
         return False
-    output.call(name)
-    properties = output.tools.get(name, {}).get("properties")
-    lead = "{"
     following = yield from reader.then("<parameter=", "</function>")
+    if not following and (yield from reader.peek()):
+        return False
+    output.call(name)
+    schema = output.tools.get(name, {})
+    unseen = dict(properties) if isinstance(properties := schema.get("properties"), dict) else {}
+    lead = "{"
     while following == "<parameter=":
         key = yield from reader.span(_UP_TO_BRACKET)
         yield from reader.take(">\n", ">")
         output.arguments(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
         lead = ", "
-        types = _types_of(properties.get(key)) if isinstance(properties, dict) else set()
-        following = yield from _xml_value(reader, output, types)
+        types = _types_of(unseen.pop(key, None), schema)
+        following = yield from _xml_value(reader, output, types, tuple(f"\n<parameter={other}>" for other in unseen))
     if following:
         output.arguments("{}" if lead == "{" else "}")
     yield from reader.then("</tool_call>")
@@ -152,18 +160,23 @@ def _qwen3_coder(reader: Reader, output: Output) -> Steps[bool]:
     return True
 
 
-def _types_of(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    stated, others = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
+def _types_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
+    if not isinstance(schema, dict) or depth > _MAX_REFERENCES:
+        return {"unknown"}
+    if isinstance(reference := schema.get("$ref"), str):
+        target = root
+        for part in reference.split("/")[1:]:
+            target = target.get(part) if isinstance(target, dict) else None
+        return _types_of(target, root, depth + 1)
+    stated, others = schema.get("type"), schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
     if stated is None and isinstance(schema.get("enum"), list):
         stated = ["string" if isinstance(value, str) else "other" for value in schema["enum"]]
     if stated is None and isinstance(others, list):
-        return set().union(*map(_types_of, others))
-    return set(map(str, stated if isinstance(stated, list) else [stated])) - {"None"}
+        return set().union(*(_types_of(other, root, depth + 1) for other in others[:_MAX_BRANCHES]))
+    return set(map(str, stated if isinstance(stated, list) else [stated]))
 
 
-def _xml_value(reader: Reader, output: Output, types: set[str]) -> Steps[str | None]:
+def _xml_value(reader: Reader, output: Output, types: set[str], next_tags: tuple[str, ...]) -> Steps[str | None]:
     """Only the tool's schema says whether `12` is text. Returns the tag that follows the value."""
     held: list[str] = []
     is_text = "string" in types and types <= {"string", "null"}
@@ -178,12 +191,16 @@ def _xml_value(reader: Reader, output: Output, types: set[str]) -> Steps[str | N
             streaming = True
 
     following = None
-    while not following and (closer := (yield from reader.until(("\n</parameter>", "</parameter>"), emit))):
+    ends = ("\n</parameter>", "</parameter>", "\n</function>\n</tool_call>", *next_tags)
+    while not following and (end := (yield from reader.until(ends, emit))):
+        if not end.endswith("</parameter>"):
+            # The model left the closing tag out.
+            reader.text = end.lstrip() + reader.text
         # A closing tag is part of the value unless the next tag follows it.
         space = yield from reader.space()
         following = yield from reader.take("<parameter=", "</function>", "</tool_call>")
         if not following and (yield from reader.peek()):
-            emit(closer + space.removesuffix("\n"))
+            emit(end + space.removesuffix("\n"))
             reader.text = "\n" * space.endswith("\n") + reader.text
         elif not following:
             following = "</function>"
@@ -203,15 +220,21 @@ def _pythonic(reader: Reader, output: Output) -> Steps[bool]:
         # Prose can look like this too.
         if name not in output.tools or not (yield from reader.take("(")):
             return False
-        output.call(name)
-        called = True
         lead = "{"
         while (yield from reader.after(_SEPARATORS)) and (key := (yield from reader.span(_NAME))):
-            yield from reader.then("=")
+            if not (yield from reader.then("=")):
+                return False
+            if lead == "{":
+                output.call(name)
             output.arguments(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
             lead = ", "
             if not (yield from python_value(reader, output.arguments)):
                 break
+        if lead == "{":
+            if (yield from reader.peek()) != ")":
+                return False
+            output.call(name)
+        called = True
         if (yield from reader.then(")")):
             output.arguments("{}" if lead == "{" else "}")
         yield from reader.span(_SEPARATORS)
@@ -228,14 +251,16 @@ def _llama3_json(reader: Reader, output: Output) -> Steps[bool]:
 
 _PYTHONIC_OPENERS = ("<|python_start|>", "<|tool_call_start|>", "<function_calls>")
 _PYTHONIC_CLOSERS = ("<|python_end|>", "<|tool_call_end|>", "</function_calls>")
-_DEEPSEEK_MARKERS = tuple(map(_deepseek, ("call begin", "sep", "call end", "calls end")))
+_DEEPSEEK_MARKERS = tuple(map(deepseek_marker, ("call begin", "sep", "call end", "calls end")))
 
 # In the order in which their clues are tried.
 CALL_FORMATS = {
     "qwen3_coder": CallFormat(
         _qwen3_coder, ("<tool_call>", "<function="), ("</tool_call>",), clue=r"(?s)<tool_call>.*<parameter="
     ),
-    "deepseek_v3": CallFormat(_deepseek_v3, (_deepseek("calls begin"),), _DEEPSEEK_MARKERS, clue=_deepseek("sep")),
+    "deepseek_v3": CallFormat(
+        _deepseek_v3, (deepseek_marker("calls begin"),), _DEEPSEEK_MARKERS, clue=deepseek_marker("sep")
+    ),
     "mistral": CallFormat(_mistral, ("[TOOL_CALLS]",), ("[ARGS]", "[CALL_ID]"), clue=r"\[TOOL_CALLS\]"),
     "granite": CallFormat(json_calls, ("<|tool_call|>", "<tool_call>"), clue=r"<\|tool_call\|> followed by"),
     "hermes": CallFormat(_hermes, ("<tool_call>",), ("</tool_call>",), clue=r'(?s)<tool_call>.{0,200}"arguments\\?"'),
@@ -244,7 +269,7 @@ CALL_FORMATS = {
         _PYTHONIC_OPENERS,
         _PYTHONIC_CLOSERS,
         bare=True,
-        clue=r"<\|tool_call_start\|>|<function_calls></function_calls>|\[func_name1\(",
+        clue=r"<\|tool_(call|list)_start\|>|List of tools: \[|<function_calls></function_calls>|\[func_name1\(",
     ),
     "llama3_json": CallFormat(
         _llama3_json, ("<|python_tag|>", "<|python_start|>"), ("<|python_end|>",), True, '"parameters": dictionary'

@@ -6,7 +6,7 @@ from typing import Any
 
 from commutator.model.parsing.calls import CALL_FORMATS, CallFormat
 from commutator.model.parsing.output import Output, Piece
-from commutator.model.parsing.reader import SPACE, Reader, Steps
+from commutator.model.parsing.reader import SPACE, Emit, Reader, Steps
 
 
 @dataclass(frozen=True)
@@ -101,33 +101,45 @@ class Parser:
             output.content((yield from reader.space()))
             if (yield from reader.take(*reasoning.openers)) or syntax.starts_reasoning:
                 output.marker()
-                markers = (*reasoning.closers, *self._hidden)
-                while (yield from reader.until(markers, output.reasoning)) not in (None, *reasoning.closers):
-                    pass
-                output.marker()
+                yield from self._reason(reasoning)
         if syntax.forced_tool and (yield from reader.after(SPACE)):
             output.call(syntax.forced_tool)
             yield from reader.until((), output.arguments)
         yield from self._answer()
 
+    def _reason(self, reasoning: ReasoningFormat) -> Steps[None]:
+        """Models sometimes go from reasoning straight to a call."""
+        calls = self._syntax.calls
+        openers = calls.openers if calls else ()
+        while marker := (
+            yield from self._reader.until((*reasoning.closers, *openers, *self._hidden), self._output.reasoning)
+        ):
+            if marker in reasoning.closers:
+                break
+            if calls and marker in openers and (yield from self._try_calls(calls, marker, self._output.reasoning)):
+                yield from self._reader.then(*reasoning.closers)
+                break
+        self._output.marker()
+
     def _answer(self) -> Steps[None]:
         calls, reasoning = self._syntax.calls, self._syntax.reasoning
         openers, wrappers = calls.openers if calls else (), reasoning.wrappers if reasoning else ()
         if calls and calls.bare:
-            yield from self._try_calls(calls, "")
+            yield from self._try_calls(calls, "", self._output.content)
         while marker := (yield from self._reader.until((*openers, *wrappers, *self._hidden), self._output.content)):
             if calls and marker in openers:
-                yield from self._try_calls(calls, marker)
+                yield from self._try_calls(calls, marker, self._output.content)
             elif marker in wrappers:
                 self._output.marker()
 
-    def _try_calls(self, calls: CallFormat, opener: str) -> Steps[None]:
+    def _try_calls(self, calls: CallFormat, opener: str, otherwise: Emit) -> Steps[bool]:
         """What turns out to be no call is shown as text, so that nothing is lost."""
         reader = self._reader
         reader.recording = [opener]
-        if not (yield from calls.read(reader, self._output)):
-            self._output.content(self._without_hidden("".join(reader.recording or ())))
+        if not (called := (yield from calls.read(reader, self._output))):
+            otherwise(self._without_hidden("".join(reader.recording or ())))
         reader.recording = None
+        return called
 
     def _messages(self) -> Steps[None]:
         reader, output = self._reader, self._output

@@ -98,6 +98,12 @@ def bare_value(text: str) -> str:
     word = _CONSTANTS.get(text.strip(), text.strip())
     if loaded(word, ...) is not ...:
         return word
+    if word.startswith(("[", "{")):
+        reader, pieces = Reader(), list[str]()
+        reader.text, reader.ended = word, True
+        next(python_value(reader, pieces.append), None)
+        if not reader.text and loaded("".join(pieces)) is not None:
+            return "".join(pieces)
     with suppress(ValueError):
         return json.dumps(float(word), allow_nan=False)
     return f'"{escaped(text)}"'

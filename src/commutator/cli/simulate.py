@@ -1,0 +1,138 @@
+"""`commutator simulate`: compares routing modes on a trace, on virtual time."""
+
+import argparse
+import json
+import math
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+
+from commutator.engines.spec import positive_float, positive_int
+from commutator.protocol.errors import SetupError, missing_extra
+from commutator.scheduling.timing import Timing
+from commutator.simulation.agents import agent_trace
+from commutator.simulation.baselines import BASELINES, MODES
+from commutator.simulation.cluster import Cluster
+from commutator.simulation.results import Goals
+from commutator.simulation.study import Finding, Study, study_modes
+from commutator.simulation.trace import read_trace
+
+_DEFAULT_MODES = ["kv", *BASELINES, "round-robin"]
+_COLUMNS = {
+    "mean_ttft_ms": ("Mean TTFT", "{:,.0f} ms"),
+    "p99_ttft_ms": ("p99 TTFT", "{:,.0f} ms"),
+    "mean_itl_ms": ("Mean ITL", "{:,.1f} ms"),
+    "reuse": ("Reuse", "{:.1%}"),
+    "good": ("Good", "{:.1%}"),
+    "capacity": ("Capacity", "{:.2f}"),
+}
+
+
+def _coefficients(text: str) -> tuple[float, float, float]:
+    try:
+        a, b, c = map(float, text.split(","))
+        if math.isfinite(a + b + c):
+            return a, b, c
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not three numbers, such as 0,0.02,10")
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Replay a trace through the router and the scheduler, on virtual time."
+    parser = argparse.ArgumentParser("commutator simulate", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("trace", metavar="TRACE", help="a JSON Lines file in Mooncake's format, or `agents` for generated traffic")
+    add("--router-mode", action="append", choices=MODES, metavar="MODE", help=f"repeatable: {', '.join(MODES)}")
+    add("--speedup", type=positive_float, default=1.0, metavar="FACTOR", help="of the arrivals (default: 1)")
+    add("--capacity", action="store_true", help="search for the highest speed-up at which 90%% of requests are good")
+    add("--seed", type=int, default=0, metavar="N", help="for random choices and generated traffic")
+    add("--json", action="store_true", help="print one object, keyed by mode")
+    add("--plot", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
+    for flag, default, meaning in (
+        ("--workers", Cluster.workers, "in the cluster"),
+        ("--kv-cache-blocks", Cluster.blocks, "on each worker"),
+        ("--kv-cache-block-size", Cluster.block_size, "in tokens"),
+        ("--max-sequences", Cluster.max_sequences, "in one batch"),
+        ("--max-step-tokens", Cluster.max_step_tokens, "in one step"),
+        ("--ttft-ms", Goals.ttft_ms, "a good request's longest time to first token"),
+        ("--itl-ms", Goals.itl_ms, "a good request's longest mean inter-token latency"),
+    ):
+        add(flag, type=positive_int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    for flag, default_fit, variable in (
+        ("--prefill-ms", Timing.prefill, "the tokens that it prefills"),
+        ("--decode-ms", Timing.decode, "the share of KV blocks in use"),
+    ):
+        meaning = f"a step takes A x² + B x + C, where x is {variable}"
+        add(flag, type=_coefficients, default=default_fit, metavar="A,B,C", help=meaning)
+    add("--event-delay-ms", type=positive_float, default=0, metavar="MS", help="how late KV events reach the router")
+    return parser
+
+
+def simulate(arguments: list[str]) -> int:
+    flags = _parser().parse_args(arguments)
+    if flags.plot:
+        if not find_spec("matplotlib"):
+            raise missing_extra("--plot", "plot")
+        from commutator.simulation import plot
+
+        plot.check_format(flags.plot)
+    study = _study(flags)
+    findings = _run(study, list(dict.fromkeys(flags.router_mode or _DEFAULT_MODES)))
+    if flags.json:
+        print(json.dumps({mode: finding.summary for mode, finding in findings.items()}, indent=2))
+    else:
+        Console().print(_table(study, findings))
+    if flags.plot:
+        plot.plot(study, findings, flags.plot)
+    return 0
+
+
+def _study(flags: argparse.Namespace) -> Study:
+    trace = agent_trace(flags.seed) if flags.trace == "agents" else read_trace(Path(flags.trace).expanduser())
+    cluster = Cluster(
+        flags.workers,
+        flags.kv_cache_blocks,
+        flags.kv_cache_block_size,
+        flags.max_sequences,
+        flags.max_step_tokens,
+        Timing(flags.prefill_ms, flags.decode_ms),
+        flags.event_delay_ms / 1000,
+    )
+    if not any(map(cluster.fits, trace)):
+        raise SetupError("No request of this trace fits in a worker's cache. Raise --kv-cache-blocks.")
+    return Study(trace, cluster, flags.speedup, Goals(flags.ttft_ms, flags.itl_ms), flags.capacity, flags.seed)
+
+
+def _run(study: Study, modes: list[str]) -> dict[str, Finding]:
+    columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}"), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bars = {mode: progress.add_task(mode, total=len(study.trace), note="") for mode in modes}
+        finished: set[str] = set()
+
+        def show(mode: str, replayed: int, done: bool) -> None:
+            replays, part = divmod(replayed, len(study.trace))
+            note = f"replay {replays + 1}" if study.search_capacity else ""
+            progress.update(bars[mode], completed=len(study.trace) if done else part, note=note)
+            if done and mode not in finished and not console.is_terminal:
+                finished.add(mode)
+                console.out(f"{mode} is done ({len(finished)} of {len(modes)}).", highlight=False)
+
+        return study_modes(study, modes, show)
+
+
+def _table(study: Study, findings: dict[str, Finding]) -> Table:
+    first = next(iter(findings.values())).summary
+    keys = [key for key in _COLUMNS if key in first]
+    title = f"{len(study.trace):,} requests on {study.cluster.workers} workers, at speed-up {study.speedup:g}"
+    caption = f"Good: first token within {study.goals.ttft_ms:,} ms, then {study.goals.itl_ms} ms a token."
+    if first["refused"]:
+        caption += f" {first['refused']:,} requests fit in no cache, and were refused."
+    table = Table("Mode", *(Column(_COLUMNS[key][0], justify="right") for key in keys), title=title, caption=caption)
+    for mode, finding in findings.items():
+        table.add_row(mode, *(_COLUMNS[key][1].format(finding.summary[key]) for key in keys))
+    return table

@@ -1,0 +1,40 @@
+"""Traffic like that of coding agents: long contexts that grow by turns."""
+
+import itertools
+import math
+from random import Random
+
+from commutator.simulation.trace import TRACE_BLOCK_TOKENS, TraceRequest
+
+_DURATION_S = 1800
+_SESSIONS_PER_S = 0.15
+# Each of these products has a system prompt of its own, with its tools.
+_PRODUCT_TOKENS = (14_000, 20_000, 9_000)
+_MEAN_TURNS = 30
+_MAX_CONTEXT_TOKENS = 160_000
+
+
+def agent_trace(seed: int = 0) -> list[TraceRequest]:
+    """Each turn adds the last answer and a tool's result. Now and then the agent waits for its user instead."""
+    random = Random(seed)
+    fresh_ids = itertools.count()
+
+    def around(median: float, spread: float) -> float:
+        return random.lognormvariate(math.log(median), spread)
+
+    products = [[next(fresh_ids) for _ in range(tokens // TRACE_BLOCK_TOKENS)] for tokens in _PRODUCT_TOKENS]
+    requests = []
+    start_s = 0.0
+    while (start_s := start_s + random.expovariate(_SESSIONS_PER_S)) < _DURATION_S:
+        blocks = list(random.choice(products))
+        tokens = len(blocks) * TRACE_BLOCK_TOKENS + int(around(12_000, 0.8))
+        now_s = start_s
+        for _ in range(1 + int(random.expovariate(1 / _MEAN_TURNS))):
+            if tokens > _MAX_CONTEXT_TOKENS or now_s > _DURATION_S:
+                break
+            blocks += itertools.islice(fresh_ids, tokens // TRACE_BLOCK_TOKENS - len(blocks))
+            answer = 1 + min(4000, int(around(150, 1.0)))
+            requests.append(TraceRequest(round(now_s * 1000), tokens, answer, tuple(blocks)))
+            tokens += answer + int(around(900, 1.2))
+            now_s += answer * 0.03 + (around(60, 0.8) if random.random() < 0.1 else around(4, 0.8))
+    return sorted(requests, key=lambda request: request.timestamp)

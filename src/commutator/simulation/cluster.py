@@ -1,0 +1,171 @@
+"""A router and its workers, on virtual time."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from commutator.protocol.messages import KvEvents
+from commutator.router.index import Target
+from commutator.router.load import Ticket
+from commutator.router.router import Router
+from commutator.scheduling.scheduler import Scheduler, Sequence
+from commutator.scheduling.timing import Timing
+from commutator.simulation.trace import TraceRequest, block_hashes
+
+
+@dataclass(frozen=True)
+class Cluster:
+    workers: int = 8
+    blocks: int = 16384
+    block_size: int = 64
+    max_sequences: int = 256
+    max_step_tokens: int = 8192
+    timing: Timing = field(default_factory=Timing)
+    event_delay_s: float = 0.0
+
+    def fits(self, request: TraceRequest) -> bool:
+        return request.input_length + max(1, request.output_length) <= self.blocks * self.block_size
+
+
+@dataclass(eq=False, kw_only=True)
+class Run(Sequence):
+    """One request. Its times are infinite if it was refused."""
+
+    request: TraceRequest
+    ticket: Ticket
+    arrived_s: float
+    first_token_s: float = math.inf
+    ended_s: float = math.inf
+
+
+class _Worker:
+    def __init__(self, number: int, cluster: Cluster) -> None:
+        self.target = Target(number)
+        self.scheduler: Scheduler[Run] = Scheduler(
+            blocks=cluster.blocks,
+            block_size=cluster.block_size,
+            max_sequences=cluster.max_sequences,
+            max_step_tokens=cluster.max_step_tokens,
+        )
+        self.events = 0
+        self.busy = False
+        # A stretch of steps that only decode is one event: its start, the length of a step, and their number.
+        self.stretch: tuple[float, float, int] | None = None
+        # Numbers the event that will wake it. Earlier ones are void.
+        self.alarm = 0
+
+
+class Replay:
+    def __init__(self, cluster: Cluster, router: Router) -> None:
+        self._cluster = cluster
+        self._router = router
+        self._workers = [_Worker(number, cluster) for number in range(cluster.workers)]
+        self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = itertools.count(1)
+        self._now_s = 0.0
+        self._held: dict[Ticket, Run] = {}
+        for worker in self._workers:
+            router.add_target(worker.target, cluster.max_sequences)
+            router.index.apply(worker.target, KvEvents(0, 0, reset=True))
+
+    def run(self, trace: list[TraceRequest], speedup: float, on_progress: Callable[[int], object] = int) -> list[Run]:
+        runs = []
+        for number, request in enumerate(trace):
+            arrived_s = (request.timestamp - trace[0].timestamp) / 1000 / speedup
+            self._run_until(arrived_s)
+            self._now_s = arrived_s
+            runs.append(self._arrive(request, number))
+            if number % 100 == 0:
+                on_progress(number)
+        self._run_until(math.inf)
+        return runs
+
+    def _at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._agenda, (time_s, next(self._order), action, arguments))
+
+    def _run_until(self, end_s: float) -> None:
+        while self._agenda and self._agenda[0][0] <= end_s:
+            self._now_s, _, action, arguments = heapq.heappop(self._agenda)
+            action(*arguments)
+
+    def _arrive(self, request: TraceRequest, number: int) -> Run:
+        cluster, prompt = self._cluster, request.input_length
+        length = prompt + max(1, request.output_length)
+        fits = cluster.fits(request)
+        hashes = block_hashes(request, number, cluster.block_size) if fits else []
+        ticket = Ticket(prompt, hashes[: prompt // cluster.block_size])
+        run = Run(
+            length=prompt, max_length=length, hashes=hashes, request=request, ticket=ticket, arrived_s=self._now_s
+        )
+        if fits:
+            self._held[ticket] = run
+            self._router.submit(ticket)
+            self._assign()
+        return run
+
+    def _assign(self) -> None:
+        for ticket in self._router.assign(self._now_s):
+            assert ticket.load is not None
+            worker = self._workers[ticket.load.target.instance]
+            worker.scheduler.add(self._held.pop(ticket))
+            if worker.stretch:
+                start_s, step_s, steps = worker.stretch
+                self._coast(worker, start_s, step_s, min(steps, math.ceil((self._now_s - start_s) / step_s)))
+            elif not worker.busy:
+                worker.busy = True
+                # Not at once, so that requests which arrive together share a step.
+                self._at(self._now_s + 1e-9, self._step, worker)
+
+    def _step(self, worker: _Worker) -> None:
+        scheduler, timing = worker.scheduler, self._cluster.timing
+        if steps := scheduler.quiet_steps():
+            self._coast(worker, self._now_s, timing.decode_ms(scheduler.pool) / 1000, steps)
+            return
+        step = scheduler.plan()
+        worker.busy = bool(step.chunks)
+        if step.chunks:
+            news = [
+                run
+                for chunk in step.chunks
+                if chunk.samples and ((run := chunk.sequence).length == run.max_length or run.first_token_s == math.inf)
+            ]
+            self._at(self._now_s + timing.step_ms(step, scheduler.pool) / 1000, self._end_step, worker, news)
+
+    def _coast(self, worker: _Worker, start_s: float, step_s: float, steps: int) -> None:
+        worker.stretch = (start_s, step_s, steps)
+        worker.alarm += 1
+        self._at(max(self._now_s, start_s + steps * step_s), self._end_stretch, worker, worker.alarm)
+
+    def _end_stretch(self, worker: _Worker, alarm: int) -> None:
+        if worker.stretch and alarm == worker.alarm:
+            worker.scheduler.skip(worker.stretch[2])
+            worker.stretch = None
+            self._step(worker)
+
+    def _end_step(self, worker: _Worker, news: list[Run]) -> None:
+        stored, removed = worker.scheduler.pool.take_events()
+        if stored or removed:
+            worker.events += 1
+            events = KvEvents(0, worker.events, stored=stored, removed=removed)
+            if self._cluster.event_delay_s:
+                self._at(self._now_s + self._cluster.event_delay_s, self._deliver, worker, events)
+            else:
+                self._deliver(worker, events)
+        for run in news:
+            if run.first_token_s == math.inf:
+                run.first_token_s = self._now_s
+                self._router.prefilled(run.ticket, self._now_s)
+            if run.length == run.max_length:
+                run.ended_s = self._now_s
+                worker.scheduler.finish(run)
+                self._router.finish(run.ticket, self._now_s)
+                run.hashes, run.ticket.hashes = [], []
+        if self._held and news:
+            self._assign()
+        self._step(worker)
+
+    def _deliver(self, worker: _Worker, events: KvEvents) -> None:
+        self._router.index.apply(worker.target, events)

@@ -1,0 +1,58 @@
+"""What a replay showed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+from commutator.simulation.cluster import Run
+
+GOOD_SHARE = 0.9
+_PRECISION = 1.02
+_SPEEDUPS = (1 / 1024, 1024)
+
+
+@dataclass(frozen=True)
+class Goals:
+    ttft_ms: int = 2000
+    itl_ms: int = 50
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Of each request, sorted."""
+
+    ttft_ms: list[float]
+    itl_ms: list[float]
+
+
+def measure(runs: list[Run], goals: Goals) -> tuple[dict[str, float], Latencies]:
+    """The time to first token counts from arrival, so it includes any wait at the router."""
+    answered = [run for run in runs if run.ended_s < math.inf]
+    ttfts = [(run.first_token_s - run.arrived_s) * 1000 for run in answered]
+    gaps = [run.request.output_length - 1 for run in answered]
+    itls = [(run.ended_s - run.first_token_s) * 1000 / max(1, count) for run, count in zip(answered, gaps, strict=True)]
+    good = sum(ttft <= goals.ttft_ms and itl <= goals.itl_ms for ttft, itl in zip(ttfts, itls, strict=True))
+    latencies = Latencies(sorted(ttfts), sorted(itl for itl, count in zip(itls, gaps, strict=True) if count > 0))
+    return {
+        "mean_ttft_ms": fmean(ttfts),
+        "p99_ttft_ms": latencies.ttft_ms[math.ceil(0.99 * len(ttfts)) - 1],
+        "mean_itl_ms": fmean(latencies.itl_ms or [0]),
+        "reuse": sum(run.cached_tokens or 0 for run in answered) / sum(run.request.input_length for run in answered),
+        "good": good / len(runs),
+        "refused": len(runs) - len(answered),
+    }, latencies
+
+
+def find_capacity(good_at: Callable[[float], float], start: float) -> float:
+    """The highest speed-up, to 2%, at which enough requests are good. Zero if there is none."""
+    low, high = 0.0, math.inf
+    speedup, stride = start, 1.15
+    while high > low * _PRECISION and high > _SPEEDUPS[0] and low < _SPEEDUPS[1]:
+        if good_at(speedup) >= GOOD_SHARE:
+            low = speedup
+        else:
+            high = speedup
+        speedup = high / stride if not low else low * stride if high == math.inf else math.sqrt(low * high)
+        stride = min(4, stride**2)
+    return low
