@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover pins
+.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover bench-routing pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
@@ -35,6 +35,10 @@ bench-frontend: .venv/serve.stamp .peers/dynamo/installed.stamp
 
 bench-failover: .venv/serve.stamp .peers/dynamo/installed.stamp
 	$(BIN)/python benchmarks/failover_gap.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
+
+bench-routing: .venv/serve.stamp
+	$(BIN)/python benchmarks/routing_decision.py
+	$(BIN)/python benchmarks/routing_live.py $(ARGS)
 
 # torch stays where it is: move its line by hand. It pins its own GPU libraries, which differ by platform.
 pins: $(BIN)/python

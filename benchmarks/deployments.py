@@ -43,11 +43,16 @@ class Deployment:
     def dynamo_frontend(self, python):
         return [python, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", self.port]
 
-    def wait_until_listed(self):
+    def wait_until_listed(self, workers=None):
+        """Only commutator's /health counts workers."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        url = f"http://127.0.0.1:{self.port}/{'health' if workers else 'v1/models'}"
         for _ in range(240):
-            with suppress(OSError), opener.open(f"http://127.0.0.1:{self.port}/v1/models", timeout=5) as response:
-                if json.load(response)["data"]:
+            with suppress(OSError), opener.open(url, timeout=5) as response:
+                page = json.load(response)
+                if workers and sum(model["workers"] for model in page["models"].values()) == workers:
+                    return
+                if page.get("data"):
                     time.sleep(3)  # For the second worker.
                     return
             time.sleep(0.5)

@@ -1,6 +1,7 @@
 """The catalog, the pools and the router together, over real connections."""
 
 import asyncio
+from collections import Counter
 
 import msgspec
 import openai
@@ -10,6 +11,7 @@ from commutator.engines.registry import load_engine
 from commutator.model.card import ModelCard, TokenSpec, WorkerDetails
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.engine import EngineLimits
+from commutator.protocol.messages import Booked
 from commutator.router.router import RouterMode
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.memory import MemoryStore
@@ -176,3 +178,66 @@ async def test_an_engine_without_events_is_taken_to_hold_what_it_was_sent(stack,
     for letter in "defghijk":
         await stack.chat(messages=[{"role": "user", "content": letter * 300}])
     await until(lambda: len(stack.router().index) == 2 * 1024 // 16)
+
+
+async def ask(stack, prompt, **options):
+    """The worker that answered, and the cached tokens as predicted and as found."""
+    response = await stack.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 2, **options})
+    headers, found = response.headers, response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return headers["x-commutator-worker"], int(headers["x-commutator-predicted-cached-tokens"]), found
+
+
+async def test_headers_and_metrics_explain_the_choice_and_salts_keep_tenants_apart(stack, tiny):
+    for _ in range(2):
+        await stack.add_worker(spec_for("sim", tiny, "--speedup", 100))
+    worker, *first = await ask(stack, "a" * 96, cache_salt="one")
+    assert (first, await ask(stack, "a" * 96, cache_salt="one")) == ([0, 0], (worker, 80, 80))
+    assert (await ask(stack, "a" * 96, cache_salt="two"))[1:] == (0, 0)
+    streamed = await stack.http.post("/v1/completions", json={"prompt": "b", "max_tokens": 1, "stream": True})
+    assert int(streamed.headers["x-commutator-worker"], 16) in {target.instance for target in stack.router().loads}
+    page = (await stack.http.get("/metrics")).text
+    for name, value in (("prompt", 289), ("predicted_cached", 80), ("cached", 80), ("mispredicted", 0)):
+        assert f'commutator_router_{name}_tokens_total{{model="m"}} {value}.0' in page
+
+
+async def test_a_burst_on_one_system_prompt_spreads_from_its_warm_worker(stack, tiny):
+    for _ in range(4):
+        await stack.add_worker(spec_for("sim", tiny))
+    await ask(stack, "s" * 800, max_tokens=100)
+    answers = await asyncio.gather(*(ask(stack, "s" * 800 + f"{n:20}", max_tokens=100) for n in range(64)))
+    counts = Counter(worker for worker, _, _ in answers)
+    assert (len(counts), max(counts.values()) <= 32) == (4, True), counts
+
+
+async def test_a_worker_that_restarts_starts_with_no_overlap(stack, tiny):
+    spec = spec_for("sim", tiny, "--speedup", 100)
+    worker = await stack.add_worker(spec)
+    await ask(stack, "a" * 100)
+    worker.cancel()
+    await until(lambda: not stack.catalog.models)
+    await stack.add_worker(spec)
+    assert (await ask(stack, "a" * 100))[1:] == (0, 0)
+
+
+async def test_workers_that_differ_in_block_size_both_keep_kv_routing(stack, tiny, caplog):
+    for size in (8, 32):
+        await stack.add_worker(spec_for("sim", tiny, "--speedup", 100, block_size=size))
+    assert "block size" in caplog.text
+    answers = [await ask(stack, "a" * 60) for _ in range(40)]
+    assert {answer[1:] for answer in answers} == {(0, 0), (56, 56), (32, 32)}
+
+
+async def test_frontends_see_each_others_load(stack, tiny):
+    engines = [ScriptedEngine(b"a", ...), ScriptedEngine(b"a", ...)]
+    for engine in engines:
+        await stack.add_worker(spec_for("test", tiny), engine)
+    async with open_stack(beside=stack.store) as other:
+        await until(lambda: other.catalog.workers_of("m") == 2)
+        loads = other.router().loads.values()
+        async with await stack.chat(stream=True) as first:
+            await until(lambda: sum(load.others.requests for load in loads) == 1)
+            for letter in "xyz":
+                async with await other.chat(messages=[{"role": "user", "content": letter * 40}], stream=True) as second:
+                    assert len({one.response.headers["x-commutator-worker"] for one in (first, second)}) == 2
+                await until(lambda: sum(load.own.requests for load in loads) == 0)
+        await until(lambda: all(load.others == Booked() for load in loads))

@@ -47,3 +47,22 @@ def test_a_gap_or_a_new_epoch_empties_the_target_until_a_reset():
         assert index.overlaps([10]) == {}
         assert index.apply(A, KvEvents(7, 2, reset=True, stored=[10, 11]))
         assert index.overlaps([10, 11]) == {A: 2}
+
+
+def test_a_large_cache_is_forgotten_at_once_and_swept_by_and_by():
+    index, new = PrefixIndex(), Target(2)
+    index.apply(A, KvEvents(1, 0, reset=True, stored=list(range(50_000))))
+    index.forget(A)
+    index.apply(new, KvEvents(1, 0, reset=True, stored=[1]))
+    assert (index.overlaps([0]), index.overlaps([1, 2]), len(index) > 1) == ({}, {new: 1}, True)
+    for sequence in range(1, 9):
+        index.apply(new, KvEvents(1, sequence))
+    assert (len(index), index.overlaps([1, 2])) == (1, {new: 1})
+
+
+def test_an_engine_that_never_evicts_cannot_fill_the_memory(monkeypatch):
+    monkeypatch.setattr("commutator.router.index.MAX_BLOCKS_PER_TARGET", 10)
+    index = PrefixIndex()
+    for sequence in range(9):
+        index.apply(A, KvEvents(1, sequence, reset=not sequence, stored=[3 * sequence + n for n in range(3)]))
+    assert len(index) == 10

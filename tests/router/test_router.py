@@ -118,3 +118,17 @@ def test_every_booking_is_returned(mode):
     for ticket in tickets:
         router.finish(ticket, 0)
     assert [(load.own, load.prefilling) for load in router.loads.values()] == [(Booked(), set())] * 3
+
+
+@pytest.mark.parametrize(("prefill_s", "expected"), [(1.0, 0), (0.0001, 1)])
+def test_learned_rates_decide_whether_a_cache_is_worth_a_crowd(prefill_s, expected):
+    router = router_with(2)
+    for number in range(300):
+        ticket = ticket_for([number] * 1000)
+        router.submit(ticket)
+        router.assign(0)
+        router.prefilled(ticket, prefill_s)
+        router.finish(ticket, prefill_s + 5)
+    warm(router, 0, SYSTEM)
+    router.report(Target(0), Booked(requests=8, context_tokens=8000), 0)
+    assert route(router, [*SYSTEM, 1]).load.target == Target(expected)

@@ -64,9 +64,9 @@ class Stack:
 
 
 @asynccontextmanager
-async def open_stack(mode=RouterMode.KV, migration_limit=3, drain_s=0.1, **http_options):
+async def open_stack(mode=RouterMode.KV, migration_limit=3, drain_s=0.1, beside=None, **http_options):
     async with AsyncExitStack() as exits:
-        store = MemoryStore()
+        store = MemoryStore(beside=beside)
         catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode, migration_limit)
         await exits.enter_async_context(running(catalog.run()))
         server = HttpServer(HttpInput("127.0.0.1", 0, **http_options))
