@@ -32,7 +32,7 @@ def test_values_become_flags():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_the_file_is_read_as_people_save_it_and_the_command_line_wins(tmp_path, encoding):
     path = tmp_path / "engine.json"
-    path.write_bytes('\r\n{\r\n"max_num_seqs": 8, "seed": 1, "name": "é"}\r\n\r\n'.encode(encoding))
+    path.write_bytes('\r\n{\r\n"max_num_seqs": 8.0, "seed": 1, "name": "é"}\r\n\r\n'.encode(encoding))
     config = interpret("serve", ["out=vllm", "m", "--extra-engine-args", str(path), "--", "--seed", "2"])
     assert config.output.spec.arguments == ("--max-num-seqs", "8", "--name", "é", "--seed", "2")
 
@@ -44,6 +44,7 @@ def test_the_file_is_read_as_people_save_it_and_the_command_line_wins(tmp_path, 
         (b"[1]", "does not hold an object"),
         (b'{"a": "\xe9"}', "not UTF-8"),
         ('{"a": 1}'.encode("utf-16-le"), "Save it as UTF-8"),
+        (b'{"a": "\\u0000"}', "NUL"),
         (None, "No such file"),
     ],
 )

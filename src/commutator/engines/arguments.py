@@ -71,7 +71,7 @@ def read_options(path: Path) -> dict[str, Any]:
     example = 'Write one JSON object, such as {"max_num_seqs": 64}.'
     try:
         content = path.read_bytes()
-        options = json.loads(content.decode(encoding_of(content)))
+        options = json.loads(content.decode(encoding_of(content)), parse_float=_number)
     except OSError as error:
         raise SetupError(f"Cannot read --extra-engine-args {path}: {error.strerror}.") from error
     except UnicodeError as error:
@@ -83,4 +83,11 @@ def read_options(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} is nested too deeply, or holds too long a number. {example}") from error
     if not isinstance(options, dict):
         raise SetupError(f"{path} does not hold an object. {example}")
+    if "\\u0000" in json.dumps(options):
+        raise SetupError(f"{path} holds a NUL character, which no argument can. Remove it.")
     return options
+
+
+def _number(text: str) -> float:
+    """Spreadsheets write 12 as 12.0, which a flag for a whole number would refuse."""
+    return int(number) if (number := float(text)).is_integer() else number
