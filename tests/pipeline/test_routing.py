@@ -11,6 +11,7 @@ from commutator.engines.registry import load_engine
 from commutator.model.card import ModelCard, TokenSpec, WorkerDetails
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.engine import EngineLimits
+from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.messages import Booked
 from commutator.router.router import RouterMode
 from commutator.runtime.runtime import Runtime
@@ -241,3 +242,14 @@ async def test_frontends_see_each_others_load(stack, tiny):
                     assert len({one.response.headers["x-commutator-worker"] for one in (first, second)}) == 2
                 await until(lambda: sum(load.own.requests for load in loads) == 0)
         await until(lambda: all(load.others == Booked() for load in loads))
+
+
+async def test_a_worker_that_refuses_at_once_is_passed_over(stack, tiny):
+    overloaded = ScriptedEngine(RequestError(Fault.OVERLOADED, "busy"))
+    await stack.add_worker(spec_for("test", tiny), overloaded)
+    with pytest.raises(openai.RateLimitError):
+        await stack.chat()
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(RequestError(Fault.OVERLOADED, "busy")))
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"ok"))
+    answers = await asyncio.gather(*(stack.chat() for _ in range(12)))
+    assert {answer.choices[0].message.content for answer in answers} == {"ok"}

@@ -49,9 +49,14 @@ def test_a_prefix_counts_from_the_moment_it_is_routed():
     assert second.new_tokens == 1000 - 896
 
 
-def test_a_burst_on_one_system_prompt_uses_every_worker():
+@pytest.mark.parametrize("earlier", [0, 100])
+def test_a_burst_on_one_system_prompt_uses_every_worker(earlier):
     router = router_with(4)
     warm(router, 0, SYSTEM)
+    for _ in range(earlier):
+        # Nearly all of a cached prompt's time is the step's own.
+        router.prefilled(ticket := route(router, [*SYSTEM, 1]), 0.022)
+        router.finish(ticket, 2)
     counts = Counter(route(router, SYSTEM + [number] * 20).load.target for number in range(64))
     assert len(counts) == 4
     assert max(counts.values()) <= 32

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from commutator.cli.simulate import simulate
 from commutator.protocol.errors import SetupError
 from commutator.scheduling.scheduler import Scheduler
-from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import MODES, make_router
 from commutator.simulation.cluster import Cluster, Replay
 from commutator.simulation.results import find_capacity
@@ -68,7 +67,7 @@ def test_blocks_are_shared_as_far_as_the_ids_agree():
 
 
 def test_kv_beats_the_published_rules_on_agent_traffic():
-    study = Study(agent_trace(seed=3)[:1200], Cluster(workers=4, blocks=2048, block_size=512), 3.5)
+    study = Study(None, Cluster(workers=3, blocks=2048, block_size=512), 0.6, seed=3)
     results = {mode: study_mode(study, mode).summary for mode in ("kv", "two-tier", "lmetric", "dynamo")}
     assert min(results, key=lambda mode: results[mode]["mean_ttft_ms"]) == "kv"
     assert results["kv"] == study_mode(study, "kv").summary
@@ -116,3 +115,12 @@ def test_the_command_prints_json_or_a_table_and_draws(tmp_path, capsys):
     assert "99.0%" in capsys.readouterr().out
     with pytest.raises(SetupError, match="Cannot write a plot"):
         simulate([*arguments, "--plot", str(tmp_path / "p.xyz")])
+
+
+def test_a_conversation_waits_for_a_place_beside_its_cache():
+    def turn(session, number):
+        blocks = [(session, n) for n in range(80 + number)]
+        return TraceRequest(8000 * number + 330 * session, 512 * len(blocks), 300, tuple(map(hash, blocks)))
+
+    trace = [turn(session, number) for number in range(10) for session in range(24)]
+    assert study_mode(Study(trace, Cluster(4, 750, 512, max_sequences=4), 1), "kv").summary["reuse"] > 0.8

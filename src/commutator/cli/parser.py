@@ -41,14 +41,14 @@ engines:
 """
 
 
-def _count(text: str) -> int:
+def whole_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 
 
 def _port(text: str) -> int:
-    if _count(text) > 65535:
+    if whole_number(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text} is not a port from 0 to 65535")
     return int(text)
 
@@ -93,7 +93,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
     add(
         "--migration-limit",
-        type=_count,
+        type=whole_number,
         metavar="N",
         help=f"lost workers that a request outlives (default: {DEFAULT_MIGRATION_LIMIT})",
     )
@@ -101,7 +101,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("workers").add_argument
     add("--workers", type=positive_int, metavar="N", help="worker processes to start and supervise (default: 1)")
-    add("--gpus-per-worker", type=_count, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
+    add("--gpus-per-worker", type=whole_number, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
     add("--worker-port", type=_port, metavar="PORT", help="the first worker's port (default: any free one)")
     add(
         "--worker-host", metavar="HOST", help="where workers listen (default: 127.0.0.1); others need COMMUTATOR_SECRET"

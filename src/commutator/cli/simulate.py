@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
+from commutator.cli.parser import whole_number
 from commutator.engines.spec import positive_float, positive_int
 from commutator.protocol.errors import SetupError, missing_extra
 from commutator.scheduling.timing import Timing
-from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import BASELINES, MODES
 from commutator.simulation.cluster import Cluster
 from commutator.simulation.results import Goals
@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         meaning = f"a step takes A x² + B x + C, where x is {variable}"
         add(flag, type=_coefficients, default=default_fit, metavar="A,B,C", help=meaning)
-    add("--event-delay-ms", type=positive_float, default=0, metavar="MS", help="how late KV events reach the router")
+    add("--event-delay-ms", type=whole_number, default=0, metavar="MS", help="how late KV events reach the router")
     return parser
 
 
@@ -92,7 +92,7 @@ def simulate(arguments: list[str]) -> int:
 
 
 def _study(flags: argparse.Namespace) -> Study:
-    trace = agent_trace(flags.seed) if flags.trace == "agents" else read_trace(Path(flags.trace).expanduser())
+    trace = None if flags.trace == "agents" else read_trace(Path(flags.trace).expanduser())
     cluster = Cluster(
         flags.workers,
         flags.kv_cache_blocks,
@@ -102,22 +102,23 @@ def _study(flags: argparse.Namespace) -> Study:
         Timing(flags.prefill_ms, flags.decode_ms),
         flags.event_delay_ms / 1000,
     )
-    if not any(map(cluster.fits, trace)):
+    study = Study(trace, cluster, flags.speedup, Goals(flags.ttft_ms, flags.itl_ms), flags.capacity, flags.seed)
+    if not any(map(cluster.fits, study.traffic(study.speedup)[0])):
         raise SetupError("No request of this trace fits in a worker's cache. Raise --kv-cache-blocks.")
-    return Study(trace, cluster, flags.speedup, Goals(flags.ttft_ms, flags.itl_ms), flags.capacity, flags.seed)
+    return study
 
 
 def _run(study: Study, modes: list[str]) -> dict[str, Finding]:
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[note]}"), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        bars = {mode: progress.add_task(mode, total=len(study.trace), note="") for mode in modes}
+        bars = {mode: progress.add_task(mode, total=1, note="") for mode in modes}
         finished: set[str] = set()
 
-        def show(mode: str, replayed: int, done: bool) -> None:
-            replays, part = divmod(replayed, len(study.trace))
-            note = f"replay {replays + 1}" if study.search_capacity else ""
-            progress.update(bars[mode], completed=len(study.trace) if done else part, note=note)
+        def show(mode: str, replayed: float, done: bool) -> None:
+            replays, part = divmod(replayed, 1)
+            note = f"replay {replays + 1:.0f}" if study.search_capacity else ""
+            progress.update(bars[mode], completed=1 if done else part, note=note)
             if done and mode not in finished and not console.is_terminal:
                 finished.add(mode)
                 console.out(f"{mode} is done ({len(finished)} of {len(modes)}).", highlight=False)
@@ -128,7 +129,7 @@ def _run(study: Study, modes: list[str]) -> dict[str, Finding]:
 def _table(study: Study, findings: dict[str, Finding]) -> Table:
     first = next(iter(findings.values())).summary
     keys = [key for key in _COLUMNS if key in first]
-    title = f"{len(study.trace):,} requests on {study.cluster.workers} workers, at speed-up {study.speedup:g}"
+    title = f"{first['requests']:,} requests on {study.cluster.workers} workers, at speed-up {study.speedup:g}"
     caption = f"Good: first token within {study.goals.ttft_ms:,} ms, then {study.goals.itl_ms} ms a token."
     if first["refused"]:
         caption += f" {first['refused']:,} requests fit in no cache, and were refused."

@@ -14,7 +14,8 @@ from commutator.protocol.messages import TOKEN_BYTES, TokenRequest, pack_tokens
 
 log = logging.getLogger(__name__)
 
-_RECENT_REQUESTS = 256
+_RECENT_REQUESTS = 64
+_REMEMBERED_UNKNOWNS = 1024
 
 
 class _Removed(Struct, kw_only=True):
@@ -61,6 +62,8 @@ class KvTranslator:
         self._before: dict[int, bool] = {}
         self._next_sequence: int | None = None
         self._recent: deque[TokenRequest] = deque(maxlen=_RECENT_REQUESTS)
+        # Blocks whose prefix could not be found, so that their children do not search again.
+        self._unknown: deque[int | bytes] = deque(maxlen=_REMEMBERED_UNKNOWNS)
         self._complained = False
 
     def expect(self, request: TokenRequest) -> None:
@@ -127,7 +130,8 @@ class KvTranslator:
         if event.parent_block_hash in self._blocks:
             parent = self._blocks[event.parent_block_hash].hashes[-1]
         elif event.parent_block_hash is not None:
-            if not (unseen := self._ancestors_of(tokens)):
+            if event.parent_block_hash in self._unknown or not (unseen := self._ancestors_of(tokens)):
+                self._unknown.append(event.block_hashes[-1])
                 return []
             parent = unseen[-1]
         first, *others = extend_block_hashes([], tokens, self._block_size, _salt_of(event), parent=parent)
@@ -136,13 +140,17 @@ class KvTranslator:
     def _ancestors_of(self, tokens: bytes) -> list[int]:
         """An engine announces a block once. One that was cached before we listened is found in a request of ours."""
         block_bytes = self._block_size * TOKEN_BYTES
+        found = set()
         for request in self._recent:
             start = request.prompt.find(tokens, block_bytes)
             while start > 0 and start % block_bytes:
                 start = request.prompt.find(tokens, start + block_bytes - start % block_bytes)
             if start > 0:
-                return extend_block_hashes([], request.prompt[:start], self._block_size, request.salt)
-        return []
+                found.add((request.prompt[:start], request.salt))
+        if len(found) != 1:
+            return []
+        prefix, salt = found.pop()
+        return extend_block_hashes([], prefix, self._block_size, salt)
 
     def _remove(self, event: _Removed) -> None:
         for name in event.block_hashes:

@@ -156,8 +156,9 @@ class Catalog:
     async def _build_pipeline(self, offer: Offer) -> Pipeline:
         spec = offer.card.tokens
         migrator = Migrator(offer.pool, self._migration_limit)
+        hits = self.hits.get(offer.card.name) or Hits()
         if spec is None:
-            return TextPipeline(migrator)
+            return TextPipeline(migrator, hits)
         files = {}
         for name, digest in spec.files.items():
             content = await self._runtime.store.get_blob(digest)
@@ -165,7 +166,7 @@ class Catalog:
                 raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
             files[name] = content
         preprocessor = await asyncio.to_thread(Preprocessor, spec, files, offer.pool)
-        return TokenPipeline(preprocessor, migrator, self.hits.get(offer.card.name) or Hits())
+        return TokenPipeline(preprocessor, migrator, hits)
 
     def _refresh(self) -> None:
         models: dict[str, list[Offer]] = {}

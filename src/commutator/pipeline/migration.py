@@ -48,8 +48,13 @@ class Migrator:
         decoder: msgspec.msgpack.Decoder[T],
         read: Callable[[RemoteStream[T]], Awaitable[None]],
         prepare_to_resume: Callable[[], bool],
+        *,
+        begun: bool = False,
     ) -> None:
-        """`read` is called once for each worker tried. `prepare_to_resume` says whether the answer can go on."""
+        """`read` is called once for each worker tried. `prepare_to_resume` says whether the answer can go on.
+
+        A request that continues an answer which has `begun` goes to the head of the queue.
+        """
         suspicion = earlier = self._earlier_losses(request)
         losses = 0
         try:
@@ -57,7 +62,9 @@ class Migrator:
                 generated = _generated(request)
                 needed = 2 if suspicion >= _SUSPECT_AFTER_LOSSES else 1
                 try:
-                    async with self._pool.call(request, decoder, resumed=attempt > 0, min_workers=needed) as stream:
+                    async with self._pool.call(
+                        request, decoder, resumed=begun or attempt > 0, min_workers=needed
+                    ) as stream:
                         await read(stream)
                     if earlier:
                         self._suspects.pop(_fingerprint(request), None)

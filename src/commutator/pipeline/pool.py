@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from commutator.model.card import ModelCard, WorkerDetails
-from commutator.protocol.errors import DEPARTURES, Fault, RequestError
+from commutator.protocol.errors import DEPARTURES, NOT_STARTED, Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import (
     GENERATE,
@@ -56,11 +56,13 @@ class Hits:
     cached_tokens: int = 0
     mispredicted_tokens: int = 0
 
-    def add(self, booking: Booking, cached_tokens: int) -> None:
-        self.prompt_tokens += booking.prompt_tokens
-        self.predicted_cached_tokens += booking.cached_tokens
+    def add(self, booking: Booking, prompt_tokens: int, cached_tokens: int) -> None:
+        # A text engine's prompt was only estimated when it was booked.
+        predicted = booking.cached_tokens * prompt_tokens // booking.prompt_tokens
+        self.prompt_tokens += prompt_tokens
+        self.predicted_cached_tokens += predicted
         self.cached_tokens += cached_tokens
-        self.mispredicted_tokens += abs(booking.cached_tokens - cached_tokens)
+        self.mispredicted_tokens += abs(predicted - cached_tokens)
 
 
 class WorkerPool:
@@ -104,6 +106,10 @@ class WorkerPool:
             ) as outputs:
                 outputs.on_first_output = lambda: self.router.prefilled(ticket, time.monotonic())
                 yield outputs
+        except RequestError as error:
+            if error.fault is Fault.OVERLOADED and self.router.refused(ticket, time.monotonic()):
+                error.code = NOT_STARTED
+            raise
         finally:
             self.router.finish(ticket, time.monotonic())
             self._assign()

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage, Vector
 from commutator.pipeline.migration import Migrator
+from commutator.pipeline.pool import Hits
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TEXT_BLOCK_SIZE, Task, TextRequest
@@ -83,7 +84,8 @@ _EMBEDDINGS = msgspec.msgpack.Decoder(_Embeddings)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, migrator: Migrator) -> None:
+    def __init__(self, migrator: Migrator, hits: Hits) -> None:
+        self._hits = hits
         self._migrator = migrator
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
@@ -118,11 +120,14 @@ class TextPipeline(Pipeline):
         usage = Usage()
         unfinished = set(range(choices))
 
+        details = None
+
         def translate(chunk: _Chunk) -> bool:
+            nonlocal details
             if reported := chunk.usage:
                 usage.prompt_tokens = reported.prompt_tokens
                 usage.completion_tokens = reported.completion_tokens
-                usage.cached_tokens = (reported.prompt_tokens_details or _PromptDetails()).cached_tokens or 0
+                details = reported.prompt_tokens_details
             wants_more = True
             for choice in chunk.choices:
                 if choice.index in unfinished:
@@ -141,6 +146,9 @@ class TextPipeline(Pipeline):
             return sink.start_over()
 
         await self._migrator.run(request, _CHUNKS, read, start_over)
+        if details and details.cached_tokens is not None and request.booking:
+            usage.cached_tokens = details.cached_tokens
+            self._hits.add(request.booking, usage.prompt_tokens, usage.cached_tokens)
         for index in sorted(unfinished):
             sink.put(Delta(index, "", "stop"))
         return usage

@@ -138,7 +138,7 @@ class TokenPipeline(Pipeline):
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
         if request.booking and decoder.cached_tokens is not None and not request.generated:
-            self._hits.add(request.booking, decoder.cached_tokens)
+            self._hits.add(request.booking, request.prompt_length, decoder.cached_tokens)
         choice.reasoning_tokens = sink.reasoning_tokens if isinstance(sink, Parsing) else 0
         return decoder
 
@@ -180,7 +180,7 @@ class TokenPipeline(Pipeline):
             request.generated = decoder.token_ids[start:].tobytes()
             return True
 
-        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume)
+        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume, begun=start > 0)
 
 
 async def _all(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

@@ -14,6 +14,8 @@ _DECODING = 0.15
 _SPARE_PROMPTS = 4
 # A queue that should be done by now is still taken to have this share left.
 _LEAST_LEFT = 0.05
+# The time of a shorter prefill is mostly that of the step which it shares.
+LEAST_TIMED_TOKENS = 256
 # Averages follow about this many requests.
 _MEMORY = 256
 
@@ -41,6 +43,8 @@ class CostModel:
         token_s = self._prefill_s / max(1.0, self._prefill_tokens)
         queue_s = load.queued_tokens * token_s
         wait_s = max(queue_s - (now_s - load.queue_started_s), _LEAST_LEFT * queue_s)
+        if load.max_requests and (ahead := load.requests + 1 - load.max_requests) > 0:
+            wait_s += self._decode_s * ahead / load.max_requests
         prefill_s = new_tokens * token_s
         crowd = load.context_tokens / (self._context_tokens + _SPARE_PROMPTS * self._prompt_tokens + 1)
         paused = load.waiting + _PAUSED_REQUESTS * load.requests / (self._requests + 1) + _PAUSED_CONTEXT * crowd

@@ -16,6 +16,8 @@ class Ticket:
     # Set once a target is chosen.
     load: "Load | None" = field(default=None, init=False)
     new_tokens: int = field(default=0, init=False)
+    # It has to wait there for a place in the batch.
+    waits: bool = field(default=False, init=False)
     # Set with the first output: its time, and the context that the target held then.
     decoding: tuple[float, int] | None = field(default=None, init=False)
 
@@ -30,6 +32,8 @@ class Load:
     prefilling: set[Ticket] = field(default_factory=set)
     # When it started on the prompts that are queued now.
     queue_started_s: float = 0.0
+    # Set when it refuses a request for overload.
+    resting_until_s: float = float("-inf")
     # The number of the last choice that fell on this target.
     last_choice: int = 0
 

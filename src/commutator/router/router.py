@@ -5,9 +5,12 @@ from enum import StrEnum
 from random import Random
 
 from commutator.protocol.messages import Booked
-from commutator.router.cost import CostModel
+from commutator.router.cost import LEAST_TIMED_TOKENS, CostModel
 from commutator.router.index import PrefixIndex, Target
 from commutator.router.load import Load, Ticket
+
+# A target that refuses at once has no load, and would otherwise draw every request.
+_REST_S = 1.0
 
 
 class RouterMode(StrEnum):
@@ -54,7 +57,7 @@ class Router:
     def assign(self, now_s: float) -> list[Ticket]:
         """The held tickets that get a target now, oldest first."""
         assigned = []
-        while self._held and (loads := self._open_loads()):
+        while self._held and (loads := self._candidates(now_s)):
             ticket, _ = self._held.popitem(last=False)
             self._book(ticket, *self.choose(ticket, loads, now_s), now_s)
             assigned.append(ticket)
@@ -64,11 +67,20 @@ class Router:
         """The request's first output has arrived."""
         load = ticket.load
         if load and ticket in load.prefilling:
-            self._costs.prefilled(ticket.new_tokens, now_s - load.queue_started_s)
-            load.queue_started_s = now_s
+            if ticket.new_tokens >= LEAST_TIMED_TOKENS:
+                if not ticket.waits:
+                    self._costs.prefilled(ticket.new_tokens, now_s - load.queue_started_s)
+                load.queue_started_s = now_s
             ticket.decoding = (now_s, load.context_tokens)
             load.prefilling.remove(ticket)
             load.own.prefilled(ticket.new_tokens)
+
+    def refused(self, ticket: Ticket, now_s: float) -> bool:
+        """Its target is overloaded. Returns whether it is worth sending to another."""
+        if ticket.load is None or ticket.decoding:
+            return False
+        ticket.load.resting_until_s = now_s + _REST_S
+        return any(load.resting_until_s <= now_s for load in self.loads.values())
 
     def finish(self, ticket: Ticket, now_s: float) -> None:
         """The request has ended, in whatever way, held or not."""
@@ -90,18 +102,19 @@ class Router:
             case RouterMode.KV:
                 return self._cheapest(ticket, loads, now_s)
             case RouterMode.LEAST_LOADED:
-                chosen = min(loads, key=lambda load: (load.requests, load.last_choice))
+                chosen = min(loads, key=lambda load: (load.full, load.requests, load.last_choice))
             case RouterMode.ROUND_ROBIN:
                 chosen = min(loads, key=lambda load: load.last_choice)
             case RouterMode.RANDOM:
                 chosen = self._random.choice(loads)
         return chosen, ticket.prompt_tokens
 
-    def _open_loads(self) -> list[Load]:
-        if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED):
+    def _candidates(self, now_s: float) -> list[Load]:
+        loads = [load for load in self.loads.values() if load.resting_until_s <= now_s] or list(self.loads.values())
+        if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED) and all(load.full for load in loads):
             # Waiting here, a request can take the first place that comes free anywhere.
-            return [load for load in self.loads.values() if not load.full]
-        return list(self.loads.values())
+            return []
+        return loads
 
     def _cheapest(self, ticket: Ticket, loads: list[Load], now_s: float) -> tuple[Load, int]:
         cached = self.index.overlaps(ticket.hashes)
@@ -117,6 +130,7 @@ class Router:
         self._choices += 1
         ticket.load = load
         ticket.new_tokens = new_tokens
+        ticket.waits = load.max_requests is not None and load.requests >= load.max_requests
         if not load.waiting:
             load.queue_started_s = now_s
         load.last_choice = self._choices

@@ -6,7 +6,9 @@ from random import Random
 
 from commutator.simulation.trace import TRACE_BLOCK_TOKENS, TraceRequest
 
-_DURATION_S = 1800
+_DURATION_S = 1200
+# The time left for an answer: that of the slowest one that is good.
+_FIRST_TOKEN_S, _TOKEN_S = 2.0, 0.05
 _SESSIONS_PER_S = 0.15
 # Each of these products has a system prompt of its own, with its tools.
 _PRODUCT_TOKENS = (14_000, 20_000, 9_000)
@@ -14,8 +16,11 @@ _MEAN_TURNS = 30
 _MAX_CONTEXT_TOKENS = 160_000
 
 
-def agent_trace(seed: int = 0) -> list[TraceRequest]:
-    """Each turn adds the last answer and a tool's result. Now and then the agent waits for its user instead."""
+def agent_trace(seed: int, speedup: float) -> list[TraceRequest]:
+    """Each turn adds the last answer and a tool's result. Now and then the agent waits for its user instead.
+
+    A speed-up makes for more sessions, and not for faster ones: an agent cannot ask before its last answer has ended.
+    """
     random = Random(seed)
     fresh_ids = itertools.count()
 
@@ -25,7 +30,7 @@ def agent_trace(seed: int = 0) -> list[TraceRequest]:
     products = [[next(fresh_ids) for _ in range(tokens // TRACE_BLOCK_TOKENS)] for tokens in _PRODUCT_TOKENS]
     requests = []
     start_s = 0.0
-    while (start_s := start_s + random.expovariate(_SESSIONS_PER_S)) < _DURATION_S:
+    while start_s < _DURATION_S:
         blocks = list(random.choice(products))
         tokens = len(blocks) * TRACE_BLOCK_TOKENS + int(around(12_000, 0.8))
         now_s = start_s
@@ -36,5 +41,6 @@ def agent_trace(seed: int = 0) -> list[TraceRequest]:
             answer = 1 + min(4000, int(around(150, 1.0)))
             requests.append(TraceRequest(round(now_s * 1000), tokens, answer, tuple(blocks)))
             tokens += answer + int(around(900, 1.2))
-            now_s += answer * 0.03 + (around(60, 0.8) if random.random() < 0.1 else around(4, 0.8))
+            now_s += _FIRST_TOKEN_S + answer * _TOKEN_S + (around(60, 0.8) if random.random() < 0.1 else around(4, 0.8))
+        start_s += random.expovariate(_SESSIONS_PER_S * speedup)
     return sorted(requests, key=lambda request: request.timestamp)

@@ -9,7 +9,8 @@ from commutator.router.router import Router, RouterMode
 
 class _Baseline(Router):
     def __init__(self, block_size: int, seed: int) -> None:
-        super().__init__(RouterMode.LEAST_LOADED, block_size, seed)
+        # A mode that never holds a request back.
+        super().__init__(RouterMode.RANDOM, block_size, seed)
 
     def choose(self, ticket: Ticket, loads: list[Load], now_s: float) -> tuple[Load, int]:
         cached = self.index.overlaps(ticket.hashes)

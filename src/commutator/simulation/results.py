@@ -40,6 +40,7 @@ def measure(runs: list[Run], goals: Goals) -> tuple[dict[str, float], Latencies]
         "mean_itl_ms": fmean(latencies.itl_ms or [0]),
         "reuse": sum(run.cached_tokens or 0 for run in answered) / sum(run.request.input_length for run in answered),
         "good": good / len(runs),
+        "requests": len(runs),
         "refused": len(runs) - len(answered),
     }, latencies
 

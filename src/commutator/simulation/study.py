@@ -5,9 +5,13 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, MutableSequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from functools import partial
 
+from commutator.protocol.errors import SetupError
+from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import make_router
 from commutator.simulation.cluster import Cluster, Replay
 from commutator.simulation.results import Goals, Latencies, find_capacity, measure
@@ -18,12 +22,17 @@ _REPORT_S = 0.2
 
 @dataclass(frozen=True)
 class Study:
-    trace: list[TraceRequest]
+    # None for generated agent traffic.
+    trace: list[TraceRequest] | None
     cluster: Cluster
     speedup: float
     goals: Goals = field(default_factory=Goals)
     search_capacity: bool = False
     seed: int = 0
+
+    def traffic(self, speedup: float) -> tuple[list[TraceRequest], float]:
+        """The requests, and the speed-up that is still to be applied to them."""
+        return (agent_trace(self.seed, speedup), 1) if self.trace is None else (self.trace, speedup)
 
 
 @dataclass
@@ -34,14 +43,14 @@ class Finding:
     good_by_speedup: dict[float, float]
 
 
-def study_mode(study: Study, mode: str, on_progress: Callable[[int], object] = int) -> Finding:
-    """`on_progress` gets the count of requests replayed so far."""
+def study_mode(study: Study, mode: str, on_progress: Callable[[float], object] = float) -> Finding:
+    """`on_progress` gets the number of replays so far, with a fraction for the one under way."""
     good: dict[float, float] = {}
 
     def replay(speedup: float) -> tuple[dict[str, float], Latencies]:
         router = make_router(mode, study.cluster.block_size, study.seed)
-        before = len(good) * len(study.trace)
-        runs = Replay(study.cluster, router).run(study.trace, speedup, lambda done: on_progress(before + done))
+        trace, rest = study.traffic(speedup)
+        runs = Replay(study.cluster, router).run(trace, rest, lambda done: on_progress(len(good) + done / len(trace)))
         summary, latencies = measure(runs, study.goals)
         good[speedup] = summary["good"]
         return summary, latencies
@@ -54,27 +63,33 @@ def study_mode(study: Study, mode: str, on_progress: Callable[[int], object] = i
     return Finding(summary, latencies, good)
 
 
-def study_modes(study: Study, modes: list[str], on_progress: Callable[[str, int, bool], object]) -> dict[str, Finding]:
-    """A process for each core. `on_progress` gets a mode, the requests that it has replayed, and whether it is done."""
+def study_modes(
+    study: Study, modes: list[str], on_progress: Callable[[str, float, bool], object]
+) -> dict[str, Finding]:
+    """A process for each core. `on_progress` gets a mode, its replays so far, and whether it is done."""
     context = multiprocessing.get_context("spawn")
-    progress = context.RawArray("q", len(modes))
-    with context.Pool(min(len(modes), os.cpu_count() or 1), _start_process, (progress,)) as pool:
-        jobs = {mode: pool.apply_async(_study_in_process, (study, mode, place)) for place, mode in enumerate(modes)}
-        for job in jobs.values():
-            while not job.ready():
-                job.wait(_REPORT_S)
-                for place, mode in enumerate(modes):
-                    on_progress(mode, progress[place], jobs[mode].ready())
-        return {mode: job.get() for mode, job in jobs.items()}
+    progress = context.RawArray("d", len(modes))
+    with ProcessPoolExecutor(min(len(modes), os.cpu_count() or 1), context, _start_process, (progress,)) as pool:
+        jobs = {mode: pool.submit(_study_in_process, study, mode, place) for place, mode in enumerate(modes)}
+        running = True
+        while running:
+            running = bool(wait(jobs.values(), _REPORT_S).not_done)
+            for place, (mode, job) in enumerate(jobs.items()):
+                on_progress(mode, progress[place], job.done())
+    try:
+        return {mode: job.result() for mode, job in jobs.items()}
+    except BrokenProcessPool:
+        raise SetupError("A replay was killed, perhaps for memory. Try one --router-mode at a time.") from None
 
 
-_progress: MutableSequence[int] = []
+_progress: MutableSequence[float] = []
 
 
-def _start_process(progress: MutableSequence[int]) -> None:
+def _start_process(progress: MutableSequence[float]) -> None:
     global _progress
     _progress = progress
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C ends it without a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # A replay keeps millions of objects alive, and the collector would walk them again and again.
     gc.set_threshold(1_000_000)
 
