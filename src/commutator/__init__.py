@@ -4,5 +4,6 @@ from commutator.component.client import Client, Stream
 from commutator.component.endpoint import Endpoint, KvReporter
 from commutator.component.runtime import Runtime
 from commutator.protocol.errors import Fault, RequestError, SetupError
+from commutator.transfer.offer import Offer
 
-__all__ = ["Client", "Endpoint", "Fault", "KvReporter", "RequestError", "Runtime", "SetupError", "Stream"]
+__all__ = ["Client", "Endpoint", "Fault", "KvReporter", "Offer", "RequestError", "Runtime", "SetupError", "Stream"]

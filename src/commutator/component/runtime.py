@@ -2,7 +2,8 @@
 
 import asyncio
 import signal
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from commutator.component.endpoint import Endpoint, Membership
 from commutator.protocol.errors import SetupError
@@ -10,6 +11,8 @@ from commutator.runtime import address, runtime
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret, plan_listening
 from commutator.runtime.stores.location import Servers, locate
+from commutator.transfer.claim import claim
+from commutator.transfer.offer import Offer, Offers
 from commutator.worker.worker import Timeouts
 
 
@@ -37,11 +40,13 @@ class Runtime:
         store = locate(discovery)
         servers = store if isinstance(store, Servers) else None
         may_be_open = insecure_no_secret or key is not None
+        # Planned only if it serves: a program that just calls needs no address.
+        self._plan_listening = partial(plan_listening, host, port, advertise_host, servers, may_be_open=may_be_open)
+        self._offers: Offers | None = None
         self._membership = Membership(
             runtime.Runtime(
                 make_store(discovery),
-                # Planned only if it serves: a program that just calls needs no address.
-                lambda: plan_listening(host, port, advertise_host, servers, may_be_open=may_be_open),
+                self._plan_listening,
                 key,
                 stuck_timeout_s,
             ),
@@ -52,6 +57,19 @@ class Runtime:
     def endpoint(self, name: str) -> Endpoint:
         """`name` is `namespace.component.endpoint`, with or without `dyn://`."""
         return Endpoint(self._membership, address.Endpoint.parse(name))
+
+    def offer(self, tensor: Any, *, writable: bool = False, expires_s: float = 60.0) -> Offer:
+        """Let whoever gets the offer's `ticket` read this tensor, array or buffer once, or with `writable` fill it."""
+        self._offers = self._offers or Offers(self._plan_listening())
+        return self._offers.add(tensor, writable, expires_s)
+
+    async def read(self, ticket: dict[str, Any], into: Any, *, offset: int = 0) -> str:
+        """Fill `into` from the offered bytes at `offset`. Returns the way taken: `shared-memory`, `nixl` or `tcp`."""
+        return await claim(ticket, into, offset, writes=False)
+
+    async def write(self, ticket: dict[str, Any], tensor: Any, *, offset: int = 0) -> str:
+        """As `read`, into a writable offer."""
+        return await claim(ticket, tensor, offset, writes=True)
 
     def shutdown(self) -> None:
         """Every endpoint stops taking calls, and its `serve` returns when those in flight have ended."""
@@ -72,5 +90,7 @@ class Runtime:
         try:
             await self._membership.close()
         finally:
+            if self._offers:
+                self._offers.close()
             for number in self._signals:
                 asyncio.get_running_loop().remove_signal_handler(number)

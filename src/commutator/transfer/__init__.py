@@ -1,0 +1,1 @@
+"""Moves tensors straight from one process to another."""

@@ -1,0 +1,115 @@
+"""The peer's side: uses a ticket."""
+
+import asyncio
+import select
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from commutator.transfer import nixl_way, ways
+from commutator.transfer.messages import (
+    SILENCE_S,
+    TICKET_VERSION,
+    Claim,
+    Ticket,
+    Verdict,
+    receive_message,
+    send_message,
+)
+from commutator.transfer.offer import failed
+from commutator.transfer.region import Region
+
+
+async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
+    """Returns the way that the bytes took. Also when it is cancelled, it ends only once `memory` is left alone."""
+    try:
+        parsed = msgspec.convert(ticket, Ticket)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"This is not a transfer's ticket: {error}") from None
+    if parsed.version > TICKET_VERSION:
+        raise ValueError(f"This ticket has version {parsed.version}. Upgrade commutator here to use it.")
+    region = Region(memory, writable=not writes)
+    if not 0 <= offset <= parsed.bytes - len(region.view):
+        raise ValueError(f"{len(region.view)} bytes from offset {offset} do not fit in the {parsed.bytes} on offer.")
+    attempt = _Attempt(parsed, region, Claim(parsed.key, writes, offset, len(region.view)))
+    moving = asyncio.get_running_loop().run_in_executor(None, attempt.run)
+    try:
+        return await asyncio.shield(moving)
+    except asyncio.CancelledError:
+        attempt.stop()
+        moving.add_done_callback(lambda done: done.cancelled() or done.exception())
+        raise
+
+
+class _Attempt:
+    def __init__(self, ticket: Ticket, region: Region, claim: Claim) -> None:
+        self._ticket = ticket
+        self._region = region
+        self._claim = claim
+        self._link: socket.socket | None = None
+        self._stopped = False
+        self._in_use = threading.Lock()
+
+    def stop(self) -> None:
+        self._stopped = True
+        if link := self._link:
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        with self._in_use:
+            pass
+
+    def run(self) -> str:
+        try:
+            with self._connect() as link:
+                self._link = link
+                with self._in_use:
+                    if self._stopped:
+                        raise ConnectionError("it was cancelled")
+                    return self._move(link)
+        except Exception as error:
+            raise failed(str(error) or type(error).__name__) from error
+
+    def _connect(self) -> socket.socket:
+        if (name := self._ticket.socket) and name.startswith("commutator-"):
+            link = socket.socket(socket.AF_UNIX)
+            try:
+                link.settimeout(SILENCE_S)
+                link.connect(f"\0{name}")
+                return link
+            except OSError:
+                link.close()
+        link = socket.create_connection((self._ticket.host, self._ticket.port), SILENCE_S)
+        ways.tune(link, SILENCE_S)
+        return link
+
+    def _move(self, link: socket.socket) -> str:
+        claim, view = self._claim, self._region.view
+        on_this_host = link.family == socket.AF_UNIX
+        claim.nixl = not on_this_host and nixl_way.installed()
+        if claim.nixl:
+            # The owner may have to start its agent first.
+            link.settimeout(6 * SILENCE_S)
+        send_message(link, claim)
+        verdict = receive_message(link, Verdict)
+        if verdict.refusal:
+            raise ConnectionError(verdict.refusal)
+        if verdict.nixl:
+            nixl_way.move(verdict.nixl, view, writes=claim.writes, check_link=lambda: _check_open(link))
+        else:
+            (ways.send if claim.writes else ways.receive)(link, view)
+        link.sendall(b".")
+        ways.wait_for_signal(link)
+        if not claim.writes:
+            self._region.commit()
+        return "nixl" if verdict.nixl else "shared-memory" if on_this_host else "tcp"
+
+
+def _check_open(link: socket.socket) -> None:
+    """The owner says nothing while NIXL works, so anything to read means that it has gone."""
+    poller = select.poll()
+    poller.register(link, select.POLLIN)
+    if poller.poll(0):
+        raise ConnectionError("the peer went away")

@@ -1,0 +1,75 @@
+"""Transfers between hosts through NIXL, which uses RDMA where there is some."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from commutator.transfer.messages import NixlTarget
+from commutator.transfer.region import address_of
+
+_POLL_S = 0.0002
+_DEADLINE_S = 60.0
+# An agent is not safe to call from several threads.
+_LOCK = threading.RLock()
+_LOCK_OF_MOVES = threading.Lock()
+
+
+def installed() -> bool:
+    return find_spec("nixl") is not None
+
+
+@cache
+def _agent(role: str) -> Any:
+    """Started on first use, since it opens ports. An agent cannot be its own peer, hence one for each role."""
+    from nixl._api import nixl_agent, nixl_agent_config
+
+    return nixl_agent(f"commutator-{role}-{secrets.token_hex(8)}", nixl_agent_config(backends=["UCX"]))
+
+
+@contextmanager
+def _registered(role: str, view: memoryview) -> Iterator[tuple[Any, Any]]:
+    with _LOCK:
+        agent = _agent(role)
+        registration = agent.register_memory([(address_of(view), len(view), 0, "")], "DRAM")
+    try:
+        yield agent, registration
+    finally:
+        with _LOCK:
+            agent.deregister_memory(registration)
+
+
+@contextmanager
+def exposed(view: memoryview) -> Iterator[NixlTarget]:
+    with _registered("owner", view) as (agent, registration):
+        with _LOCK:
+            metadata = agent.get_partial_agent_metadata(registration, inc_conn_info=True)
+        yield NixlTarget(metadata, address_of(view))
+
+
+def move(target: NixlTarget, view: memoryview, *, writes: bool, check_link: Callable[[], object]) -> None:
+    """One at a time: a peer's memory keys can only be forgotten all together, and an address may be offered again."""
+    with _LOCK_OF_MOVES, _registered("peer", view) as (agent, _):
+        remote = agent.add_remote_agent(target.metadata)
+        try:
+            here, there = (
+                agent.get_xfer_descs([(address, len(view), 0)], "DRAM")
+                for address in (address_of(view), target.address)
+            )
+            handle = agent.initialize_xfer("WRITE" if writes else "READ", here, there, remote)
+            try:
+                state, deadline_s = agent.transfer(handle), time.monotonic() + _DEADLINE_S
+                while state == "PROC" and time.monotonic() < deadline_s:
+                    check_link()
+                    time.sleep(_POLL_S)
+                    state = agent.check_xfer_state(handle)
+            finally:
+                agent.release_xfer_handle(handle)
+        finally:
+            agent.remove_remote_agent(remote)
+    if state != "DONE":
+        raise ConnectionError("NIXL did not finish the transfer")

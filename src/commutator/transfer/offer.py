@@ -1,0 +1,186 @@
+"""The owner's side: memory that one peer may read or write, once."""
+
+import asyncio
+import errno
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import msgspec
+
+from commutator.protocol.errors import Fault, RequestError
+from commutator.runtime.network import Listening, listen
+from commutator.transfer import nixl_way, ways
+from commutator.transfer.messages import (
+    SILENCE_S,
+    TICKET_VERSION,
+    Claim,
+    Ticket,
+    Verdict,
+    receive_message,
+    send_message,
+)
+from commutator.transfer.region import Region
+
+_RETRY_ACCEPT_S = 0.1
+_MAX_LINKS = 256
+_NIXL_SILENCE_S = 120.0
+
+
+def failed(cause: str) -> RequestError:
+    return RequestError(Fault.UNAVAILABLE, f"The transfer failed: {cause}.", code="transfer_failed")
+
+
+class Offer:
+    """Get one from `Runtime.offer`. Leave the memory alone until `wait` has returned or the offer is closed."""
+
+    def __init__(self, region: Region, writable: bool, ticket: Ticket, on_close: Callable[[], object]) -> None:
+        self.ticket: dict[str, Any] = msgspec.to_builtins(ticket)
+        self._region: Region | None = region
+        self._writable = writable
+        self._on_close = on_close
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        self._failure: str | None = None
+        # Held by the thread that touches the memory.
+        self._in_use = threading.Lock()
+        self._link: socket.socket | None = None
+
+    async def wait(self) -> None:
+        """Returns when the peer has finished. Raises RequestError if it failed, or the offer expired or was closed."""
+        await self._ended.wait()
+        if self._failure:
+            raise failed(self._failure)
+
+    def close(self) -> None:
+        """Withdraws the offer and breaks off a transfer. Once this returns, the memory is no longer touched."""
+        self._end("the offer was closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _end(self, failure: str | None) -> None:
+        if not self._ended.is_set():
+            self._failure, self._region = failure, None
+            self._on_close()
+            if link := self._link:
+                with suppress(OSError):
+                    link.shutdown(socket.SHUT_RDWR)
+            # At most one slot's copy away.
+            with self._in_use:
+                self._ended.set()
+
+    def _serve(self, link: socket.socket, claim: Claim) -> None:
+        """On the link's own thread."""
+        self._link = link
+        failure = None
+        with self._in_use:
+            try:
+                self._move(link, claim)
+            except Exception as error:
+                failure = str(error) or type(error).__name__
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._end, failure)
+
+    def _move(self, link: socket.socket, claim: Claim) -> None:
+        region = self._region
+        refusal = None
+        if region is None:
+            refusal = "the offer was closed"
+        elif claim.writes != self._writable:
+            refusal = f"the offer is for {'writing' if self._writable else 'reading'} only"
+        elif claim.offset + claim.bytes > len(region.view):
+            refusal = f"the offer holds only {len(region.view)} bytes"
+        if region is None or refusal:
+            send_message(link, Verdict(refusal))
+            raise ConnectionError(refusal)
+        view = region.view[claim.offset : claim.offset + claim.bytes]
+        if claim.nixl and view and nixl_way.installed():
+            with nixl_way.exposed(view) as target:
+                send_message(link, Verdict(nixl=target))
+                link.settimeout(_NIXL_SILENCE_S)
+                ways.wait_for_signal(link)
+        else:
+            send_message(link, Verdict())
+            (ways.receive if claim.writes else ways.send)(link, view)
+            ways.wait_for_signal(link)
+        if claim.writes:
+            region.commit()
+        # The peer learns that the offer still stood when the last byte moved.
+        link.sendall(b".")
+
+
+class Offers:
+    """Listens for peers, on a port of its own so that a large tensor never delays a token."""
+
+    def __init__(self, listening: Listening) -> None:
+        self._host = listening.advertised_host
+        self._listeners = [listen(listening.host, 0, "--worker-host")]
+        self._socket_name = None
+        if sys.platform == "linux":
+            self._socket_name = f"commutator-{secrets.token_hex(16)}"
+            self._listeners.append(socket.create_server(f"\0{self._socket_name}", family=socket.AF_UNIX))
+        self._open: set[Offer] = set()
+        self._unclaimed: dict[str, Offer] = {}
+        self._places = threading.BoundedSemaphore(_MAX_LINKS)
+        for listener in self._listeners:
+            threading.Thread(target=self._accept, args=(listener,), name="transfers", daemon=True).start()
+
+    def add(self, source: Any, writable: bool, expires_s: float) -> Offer:
+        region, key = Region(source, writable=writable), secrets.token_hex(16)
+        port = self._listeners[0].getsockname()[1]
+        ticket = Ticket(
+            TICKET_VERSION, self._host, port, self._socket_name, key, len(region.view), region.dtype, region.shape
+        )
+
+        def forget() -> None:
+            expiry.cancel()
+            self._unclaimed.pop(key, None)
+            self._open.discard(offer)
+
+        offer = self._unclaimed[key] = Offer(region, writable, ticket, forget)
+        self._open.add(offer)
+        expiry = asyncio.get_running_loop().call_later(expires_s, offer._end, f"it expired after {expires_s:g} s")
+        return offer
+
+    def close(self) -> None:
+        for offer in list(self._open):
+            offer.close()
+        for listener in self._listeners:
+            # Wakes the thread that waits in `accept`.
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
+            listener.close()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while self._places.acquire():
+            try:
+                link, _ = listener.accept()
+            except OSError as error:
+                self._places.release()
+                if listener.fileno() < 0 or error.errno == errno.EINVAL:
+                    return
+                # Out of descriptors, most likely.
+                time.sleep(_RETRY_ACCEPT_S)
+            else:
+                threading.Thread(target=self._attend, args=(link,), name="transfer", daemon=True).start()
+
+    def _attend(self, link: socket.socket) -> None:
+        try:
+            with link, suppress(OSError):
+                ways.tune(link, SILENCE_S)
+                claim = receive_message(link, Claim)
+                if offer := self._unclaimed.pop(claim.key, None):
+                    offer._serve(link, claim)
+                else:
+                    send_message(link, Verdict("the ticket has expired, or was used already"))
+        finally:
+            self._places.release()

@@ -1,0 +1,89 @@
+"""The ways in which bytes travel once both sides agree. All of it blocks, and none of it holds the GIL for long."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from commutator.transfer.region import address_of
+
+# Small enough to stay in the processor's cache between one side's copy and the other's.
+_SLOT_BYTES = 1 << 20
+_SLOTS = 4
+_RING_BYTES = _SLOTS * _SLOT_BYTES
+
+
+def receive_exactly(link: socket.socket, view: memoryview) -> None:
+    while view:
+        if not (count := link.recv_into(view)):
+            raise ConnectionError("the peer went away")
+        view = view[count:]
+
+
+def wait_for_signal(link: socket.socket) -> None:
+    receive_exactly(link, memoryview(bytearray(1)))
+
+
+def tune(link: socket.socket, silence_s: float) -> None:
+    link.settimeout(silence_s)
+    if link.family != socket.AF_UNIX:
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def send(link: socket.socket, view: memoryview) -> None:
+    if link.family == socket.AF_UNIX:
+        _send_through_memory(link, view)
+    else:
+        # In parts, since the socket's timeout covers a whole `sendall`.
+        for start in range(0, len(view), _RING_BYTES):
+            link.sendall(view[start : start + _RING_BYTES])
+
+
+def receive(link: socket.socket, view: memoryview) -> None:
+    (_receive_through_memory if link.family == socket.AF_UNIX else receive_exactly)(link, view)
+
+
+def _send_through_memory(link: socket.socket, view: memoryview) -> None:
+    """The ring has no name, so the kernel frees it however the processes end, and only this peer can map it."""
+    descriptor = os.memfd_create("commutator-transfer", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with _mapped(descriptor, create=True) as ring:
+        socket.send_fds(link, [b"."], [descriptor])
+        starts = range(0, len(view), _SLOT_BYTES)
+        for number, start in enumerate(starts):
+            if number >= _SLOTS:
+                wait_for_signal(link)
+            part = view[start : start + _SLOT_BYTES]
+            ctypes.memmove(ring + start % _RING_BYTES, address_of(part), len(part))
+            link.sendall(b".")
+        for _ in starts[:_SLOTS]:
+            wait_for_signal(link)
+
+
+def _receive_through_memory(link: socket.socket, view: memoryview) -> None:
+    _, descriptors, _, _ = socket.recv_fds(link, 1, 1)
+    if not descriptors:
+        raise ConnectionError("the peer went away")
+    with _mapped(descriptors[0], create=False) as ring:
+        for start in range(0, len(view), _SLOT_BYTES):
+            wait_for_signal(link)
+            part = view[start : start + _SLOT_BYTES]
+            ctypes.memmove(address_of(part), ring + start % _RING_BYTES, len(part))
+            link.sendall(b".")
+
+
+@contextmanager
+def _mapped(descriptor: int, *, create: bool) -> Iterator[int]:
+    try:
+        if create:
+            os.ftruncate(descriptor, _RING_BYTES)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        # A ring that its other side could shrink would crash this one.
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            raise ConnectionError("the peer's shared memory is not sealed")
+        with mmap.mmap(descriptor, _RING_BYTES) as ring:
+            yield address_of(memoryview(ring))
+    finally:
+        os.close(descriptor)
