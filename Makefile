@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover bench-routing pins
+.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover bench-routing bench-transfer pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
@@ -14,7 +14,7 @@ test: .venv/dev.stamp
 test-system: .venv/dev.stamp
 	$(BIN)/pytest tests/system tests/conformance $(ARGS)
 
-test-engines: .venv/dev.stamp .peers/engines.stamp
+test-engines: .venv/nixl.stamp .peers/engines.stamp
 	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
 
 lint: .venv/dev.stamp
@@ -40,11 +40,14 @@ bench-routing: .venv/serve.stamp
 	$(BIN)/python benchmarks/routing_decision.py
 	$(BIN)/python benchmarks/routing_live.py $(ARGS)
 
+bench-transfer: .venv/nixl.stamp
+	$(BIN)/python benchmarks/transfer_rate.py
+
 # torch stays where it is: move its line by hand. It pins its own GPU libraries, which differ by platform.
 pins: $(BIN)/python
 	$(INSTALL) --upgrade --upgrade-strategy eager -e ".[torch,dev]" "$$(grep '^torch==' constraints.txt)"
 	{ head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable \
-		| sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton|trl=)'; } > constraints.new
+		| sed 's/+.*//' | grep -vE '^(nvidia|cuda|triton|nixl|trl=)'; } > constraints.new
 	mv constraints.new constraints.txt
 
 $(BIN)/python:
@@ -60,6 +63,11 @@ $(BIN)/python:
 	$(INSTALL) -c constraints.txt -e ".[torch,dev]"
 	@# Only its chat templates are read.
 	$(INSTALL) --no-deps trl==1.20.0
+	touch $@
+
+# Without its dependencies, which are CUDA's.
+.venv/nixl.stamp: .venv/dev.stamp
+	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
 	touch $@
 
 # Without its declared dependencies, which include engines' tooling that the frontend and the mocker do not use.
