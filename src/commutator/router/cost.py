@@ -40,12 +40,17 @@ class CostModel:
         self._prompt_tokens += (prompt_tokens - self._prompt_tokens) / self._answers
 
     def cost_s(self, load: Load, new_tokens: int, now_s: float) -> float:
-        token_s = self._prefill_s / max(1.0, self._prefill_tokens)
-        queue_s = load.queued_tokens * token_s
-        wait_s = max(queue_s - (now_s - load.queue_started_s), _LEAST_LEFT * queue_s)
-        if load.max_requests and (ahead := load.requests + 1 - load.max_requests) > 0:
-            wait_s += self._decode_s * ahead / load.max_requests
-        prefill_s = new_tokens * token_s
-        crowd = load.context_tokens / (self._context_tokens + _SPARE_PROMPTS * self._prompt_tokens + 1)
-        paused = load.waiting + _PAUSED_REQUESTS * load.requests / (self._requests + 1) + _PAUSED_CONTEXT * crowd
-        return wait_s + prefill_s * (1 + _EVICTION + paused) + _DECODING * self._decode_s * crowd
+        own, others = load.own, load.others
+        requests = own.requests + others.requests
+        token_s = self._prefill_s / self._prefill_tokens
+        wait_s = (own.queued_tokens + others.queued_tokens) * token_s
+        if wait_s:
+            wait_s = max(wait_s - (now_s - load.queue_started_s), _LEAST_LEFT * wait_s)
+        if load.max_requests and requests >= load.max_requests:
+            wait_s += self._decode_s * (requests + 1 - load.max_requests) / load.max_requests
+        usual_context = self._context_tokens + _SPARE_PROMPTS * self._prompt_tokens + 1
+        crowd = (own.context_tokens + others.context_tokens) / usual_context
+        paused = (
+            own.waiting + others.waiting + _PAUSED_REQUESTS * requests / (self._requests + 1) + _PAUSED_CONTEXT * crowd
+        )
+        return wait_s + new_tokens * token_s * (1 + _EVICTION + paused) + _DECODING * self._decode_s * crowd
