@@ -42,6 +42,7 @@ bench-routing: .venv/serve.stamp
 
 bench-transfer: .venv/nixl.stamp
 	$(BIN)/python benchmarks/transfer_rate.py
+	$(BIN)/python benchmarks/split_latency.py $(ARGS)
 
 # torch stays where it is: move its line by hand. It pins its own GPU libraries, which differ by platform.
 pins: $(BIN)/python
@@ -56,7 +57,7 @@ $(BIN)/python:
 
 .venv/serve.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv. The first time takes a few minutes."
-	$(INSTALL) -c constraints.txt -e ".[torch]"
+	$(INSTALL) -c constraints.txt -e ".[multimodal]"
 	touch $@
 
 .venv/dev.stamp: .venv/serve.stamp

@@ -43,6 +43,12 @@ class Deployment:
     def dynamo_frontend(self, python):
         return [python, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", self.port]
 
+    def wait_for_line(self, text):
+        while text not in Path(self._log.name).read_text():
+            if any(process.poll() is not None for process in self.processes):
+                raise ChildProcessError("a process ended")
+            time.sleep(0.01)
+
     def wait_until_listed(self, workers=None):
         """Only commutator's /health counts workers."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

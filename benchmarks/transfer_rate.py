@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from commutator import Runtime
-from commutator.transfer import nixl_way
+from commutator.transfer import direct_way, nixl_way
 
 SIZE = 64 << 20
 ROUNDS = 15
@@ -43,6 +43,9 @@ def own(pipe, way):
 
 
 async def our_times(pipe, way, into):
+    if way == "shared-memory, ring":
+        direct_way._copy_slice = lambda *_: False
+        way = "shared-memory"
     if way == "tcp":
         nixl_way.installed = lambda: False
     async with Runtime("memory") as runtime:
@@ -78,13 +81,18 @@ def read(pipe, way):
     took_s = statistics.median(asyncio.run(times()))
     pipe.send(False)
     assert np.array_equal(into, content())
-    print(f"{way:<14} {SIZE / took_s / 1e9:5.1f} GB/s", flush=True)
+    print(f"{way:<20} {SIZE / took_s / 1e9:5.1f} GB/s", flush=True)
 
 
 if __name__ == "__main__":
     os.environ |= {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,sm", "NIXL_LOG_LEVEL": "ERROR"}
     context = multiprocessing.get_context("spawn")
-    for name in ("shared-memory", "tcp", *(("nixl", "NIXL alone") if nixl_way.installed() else ())):
+    for name in (
+        "shared-memory",
+        "shared-memory, ring",
+        "tcp",
+        *(("nixl", "NIXL alone") if nixl_way.installed() else ()),
+    ):
         sides = [
             context.Process(target=side, args=(end, name))
             for side, end in zip((own, read), context.Pipe(), strict=True)

@@ -3,11 +3,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx2
 import psutil
 
 from commutator.engines.servers.process import free_port
-from tests.support.commands import Command, environment_in
+from tests.support.commands import Command, environment_in, free_ports, worker_metric
 
 
 class Deployment:
@@ -15,7 +14,7 @@ class Deployment:
         self.subject = subject
         self._folder = Path(folder)
         self._environment = environment_in(folder) | subject.variables()
-        self._port, self._status_port = free_port(), free_port()
+        self._port, self._status_port = free_port(), free_ports(4)
         self.server = None
         self.start_server()
         flags = ["--model-name", "m", "--http-port", 0, "--status-port", self._status_port, *extra]
@@ -39,10 +38,11 @@ class Deployment:
         )
 
     def metric(self, name, worker=0):
-        page = httpx2.get(f"http://127.0.0.1:{self._status_port + worker}/metrics", trust_env=False).text
-        return next(
-            float(line.split()[1]) for line in page.splitlines() if line.startswith(f"commutator_worker_{name}")
-        )
+        return worker_metric(self._status_port + worker, name)
+
+    def prompt_tokens(self, worker=0):
+        sources = ("computed", "cache", "transfer")
+        return {source: self.metric(f'prompt_tokens_total{{source="{source}"}}', worker) for source in sources}
 
     def engine_processes(self):
         if self.server:

@@ -67,7 +67,7 @@ async def test_greedy_output_equals_transformers(tmp_path, family, options):
 
 
 async def test_unwritten_cache_memory_is_never_read(engine, model):
-    engine.runner.model._cache.slots.fill_(torch.nan)
+    engine.runner.model.cache.slots.fill_(torch.nan)
     prompts = [PROMPT[:length] for length in (3, 18, 40)]
     answers = await asyncio.gather(*(tokens_of(engine, request_for(prompt, 8)) for prompt in prompts))
     assert answers == [greedy_by_transformers(reference_model(model), prompt, 8) for prompt in prompts]

@@ -7,7 +7,7 @@ import pytest
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import pack_tokens
 from commutator.scheduling.scheduler import Scheduler, Sequence
-from commutator.scheduling.timing import step_ms
+from commutator.scheduling.timing import Timing
 
 SIZE = 4
 
@@ -99,13 +99,13 @@ def test_any_mix_reads_the_right_kv_ends_and_frees_everything(seed, steps_ahead)
         for done in [each for each in live if len(each.tokens) >= each.max_length]:
             assert len(done.tokens) == done.max_length
             if done.blocks and rng.random() < 0.2:
-                pins.append((scheduler.pin(done, now + 5), done.tokens[:-1]))
+                pins.append((scheduler.pin(done), done.tokens[:-1], now + 5))
             live.remove(done)
             scheduler.finish(done)
-        scheduler.expire_pins(now)
-        pins = [(pin, tokens) for pin, tokens in pins if pin.expires_s > now]
-        for pin, tokens in pins:
-            memory.check(pin.blocks, tokens)
+        while pins and pins[0][2] <= now:
+            scheduler.pool.release(pins.pop(0)[0])
+        for blocks, tokens, _ in pins:
+            memory.check(blocks, tokens)
         stored, removed = scheduler.pool.take_events()
         assert announced.isdisjoint(stored)
         assert announced.issuperset(removed)
@@ -169,5 +169,5 @@ def test_a_sequence_larger_than_the_cache_is_refused():
 
 def test_a_step_costs_its_prefill_plus_its_decode():
     scheduler = scheduler_with(request(range(1000)), blocks=500, max_step_tokens=1000)
-    assert step_ms(scheduler.plan(), scheduler.pool) == pytest.approx(32.106 + 26.310, abs=0.001)
-    assert step_ms(scheduler.plan(), scheduler.pool) == pytest.approx(26.366, abs=0.001)
+    assert Timing().step_ms(scheduler.plan(), scheduler.pool) == pytest.approx(32.106 + 26.310, abs=0.001)
+    assert Timing().step_ms(scheduler.plan(), scheduler.pool) == pytest.approx(26.366, abs=0.001)

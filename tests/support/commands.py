@@ -1,5 +1,7 @@
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -73,3 +75,18 @@ class Command:
 def environment_in(folder):
     """The default discovery folder, but not the one that the developer's own servers use."""
     return {**os.environ, "TMPDIR": str(folder), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+
+
+def free_ports(count):
+    """The first of several in a row, below those that the system hands out."""
+    while True:
+        first = random.SystemRandom().randrange(10_000, 30_000)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+
+
+def worker_metric(port, name):
+    page = httpx2.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+    return next(float(line.split()[1]) for line in page.splitlines() if line.startswith(f"commutator_worker_{name}"))

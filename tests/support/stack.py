@@ -7,10 +7,12 @@ import anthropic
 import httpx2
 import openai
 
+from commutator.engines.media import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.frontend.http_server import HttpInput, HttpServer
 from commutator.pipeline.catalog import Catalog
 from commutator.router.router import RouterMode
+from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.memory import MemoryStore
@@ -28,6 +30,7 @@ class Stack:
         self.store = store
         self.catalog = catalog
         self.url = url
+        self.activities = {}
         self.http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60)
         self.client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, http_client=self.http)
         self.anthropic = anthropic.AsyncAnthropic(base_url=url, api_key="none", max_retries=0, http_client=self.http)
@@ -35,20 +38,26 @@ class Stack:
     async def add_worker(self, spec, engine=None, timeouts=None):
         """Returns its task: cancel that to stop it."""
         engine = engine or load_engine(spec)
-        before = self.catalog.workers_of(spec.model_name)
+        activity = Activity(engine, spec, encoder=load_encoder(spec))
+
+        def count():
+            return self.catalog.workers_of(spec.model_name) + self.catalog.helpers.count(spec.model_name)
+
+        before = count()
 
         async def work():
             async with Runtime(MemoryStore(beside=self.store)) as runtime:
-                await serve_engine(runtime, ENDPOINT, Activity(engine, spec), timeouts or Timeouts(), lambda: None)
+                await serve_engine(runtime, ENDPOINT, activity, timeouts or Timeouts(), lambda: None)
 
         task = asyncio.create_task(work())
+        self.activities[task] = activity
 
         async def stop():
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
         self._exits.push_async_callback(stop)
-        await until(lambda: task.done() or self.catalog.workers_of(spec.model_name) > before)
+        await until(lambda: task.done() or count() > before)
         if task.done():
             task.result()
         return task
@@ -64,10 +73,12 @@ class Stack:
 
 
 @asynccontextmanager
-async def open_stack(mode=RouterMode.KV, migration_limit=3, drain_s=0.1, beside=None, **http_options):
+async def open_stack(
+    mode=RouterMode.KV, migration_limit=3, drain_s=0.1, beside=None, split=SplitMode.AUTO, fetcher=None, **http_options
+):
     async with AsyncExitStack() as exits:
         store = MemoryStore(beside=beside)
-        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode, migration_limit)
+        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode, migration_limit, split, fetcher)
         await exits.enter_async_context(running(catalog.run()))
         server = HttpServer(HttpInput("127.0.0.1", 0, **http_options))
         stack = Stack(exits, store, catalog, server.url)

@@ -1,8 +1,10 @@
 import asyncio
+import ctypes
 import json
 import socket
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -10,7 +12,7 @@ import pytest
 import torch
 
 from commutator import RequestError, Runtime
-from commutator.transfer import nixl_way
+from commutator.transfer import cuda_way, direct_way, nixl_way
 from commutator.transfer.messages import Claim, Verdict, receive_message, send_message
 from tests.support.waiting import until
 
@@ -23,10 +25,12 @@ async def runtime():
         yield runtime
 
 
-@pytest.fixture(params=["shared-memory", "tcp"])
+@pytest.fixture(params=["shared-memory", "shared-memory in a ring", "tcp"])
 def way(request, monkeypatch):
     monkeypatch.setattr(nixl_way, "installed", lambda: False)
-    return request.param
+    if "ring" in request.param:
+        monkeypatch.setattr(direct_way, "_copy_slice", lambda *_: False)
+    return request.param.split()[0]
 
 
 def sent(offer, way):
@@ -108,6 +112,55 @@ async def test_a_read_from_a_silent_owner_can_be_cancelled(runtime):
         ticket = {**runtime.offer(b"abc").ticket, "socket": None, "port": silent.getsockname()[1]}
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(runtime.read(ticket, bytearray(3)), 0.1)
+
+
+class Driver:
+    """A stand-in for CUDA's driver, on host memory."""
+
+    def __init__(self, opens):
+        self.opens, self.buffers = opens, {}
+
+    def __getattr__(self, name):
+        return lambda *_: 0
+
+    def cuMemAlloc_v2(self, result, size):
+        buffer = ctypes.create_string_buffer(size.value)
+        result[0] = ctypes.addressof(buffer)
+        self.buffers[result[0]] = buffer
+
+    def cuMemFree_v2(self, address):
+        del self.buffers[address.value]
+
+    def cuMemcpyDtoD_v2(self, destination, source, size):
+        ctypes.memmove(destination.value, source.value, size.value)
+
+    def cuIpcGetMemHandle(self, result, address):
+        result[0].opaque[:8] = bytes(address)
+
+    def cuIpcOpenMemHandle_v2(self, result, handle, flags):
+        result[0] = int.from_bytes(bytes(handle)[:8], "little")
+        return not self.opens
+
+
+class OnGpu(torch.Tensor):
+    device = SimpleNamespace(type="cuda", index=0)
+
+    def cpu(self):
+        return self.clone()
+
+
+@pytest.mark.parametrize(("switch", "opens", "taken"), [("1", True, "cuda-ipc"), ("1", False, ""), ("", True, "")])
+async def test_gpu_tensors_go_by_cuda_ipc_or_else_through_the_host(runtime, monkeypatch, switch, opens, taken):
+    driver = Driver(opens)
+    monkeypatch.setenv(cuda_way.SWITCH, switch)
+    monkeypatch.setattr(cuda_way, "_driver", lambda: driver)
+    source, copy, again = (values.as_subclass(OnGpu) for values in (torch.arange(9.0), torch.ones(4), torch.ones(6)))
+    assert await runtime.read(runtime.offer(source).ticket, copy, offset=8) == (taken or "shared-memory")
+    with runtime.offer(again, writable=True) as offer:
+        await runtime.write(offer.ticket, copy, offset=4)
+        await offer.wait()
+    assert again.tolist() == [1, 2, 3, 4, 5, 1]
+    assert not driver.buffers
 
 
 OWNER = """

@@ -17,7 +17,9 @@ from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngin
 from commutator.model.source import is_gguf
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.protocol.errors import SetupError
+from commutator.protocol.messages import Role
 from commutator.router.router import RouterMode
+from commutator.router.split import SplitMode
 from commutator.runtime.address import SCHEME, Endpoint, check_namespace
 from commutator.runtime.stores.location import MEMORY
 from commutator.worker.worker import Timeouts
@@ -33,6 +35,9 @@ _ENGINE_FLAGS = (
     "context_length",
     "kv_cache_block_size",
     "workers",
+    "prefill_workers",
+    "encode_workers",
+    "disaggregation_mode",
     "gpus_per_worker",
     "worker_port",
     "worker_host",
@@ -71,7 +76,10 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
         timeouts=Timeouts(flags.drain_timeout or Timeouts.drain_s, flags.stuck_timeout or Timeouts.stuck_s),
         namespace=None if flags.namespace is None else check_namespace(flags.namespace),
         discovery=flags.discovery,
+        split=SplitMode(flags.split or SplitMode.AUTO),
+        allowed_media=tuple(flags.allow_media or ()),
     )
+    _check_roles(config, flags)
     _check_discovery(config)
     return config
 
@@ -104,7 +112,9 @@ def _input(text: str | None, flags: Namespace) -> Input:
     if text.startswith("batch:") and (path := text.removeprefix("batch:")):
         return BatchInput(Path(path).expanduser())
     if text.startswith(SCHEME):
-        _refuse_flags(flags, ("router_mode", "migration_limit"), "on a worker. Give it to the frontend")
+        _refuse_flags(
+            flags, ("router_mode", "migration_limit", "split", "allow_media"), "on a worker. Give it to the frontend"
+        )
         return Endpoint.parse(text)
     raise SetupError(f"in={text} is not an input. Choose text, stdin, http, batch:FILE or dyn://NS.COMPONENT.ENDPOINT.")
 
@@ -165,7 +175,13 @@ def _local_engine(
         _refuse_flags(flags, ("tool_call_parser", "reasoning_parser"), f"with out={name}, which parses its own output")
     if name == "torch" and (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
-    if max(flags.worker_port or 0, flags.status_port or 0) + (flags.workers or len(urls) or 1) > 65536:
+    role: Role = flags.disaggregation_mode or ("decode" if flags.prefill_workers else "aggregated")
+    if (role in ("prefill", "decode") or flags.prefill_workers) and not kind.splits:
+        raise SetupError(f"out={name} cannot split prefill from decode. These can: {_able('splits')}.")
+    if (role == "encode" or flags.encode_workers) and not kind.takes_embeddings:
+        raise SetupError(f"out={name} cannot work with an encode worker. These can: {_able('takes_embeddings')}.")
+    count = (flags.workers or len(urls) or 1) + (flags.prefill_workers or 0) + (flags.encode_workers or 0)
+    if max(flags.worker_port or 0, flags.status_port or 0) + count > 65536:
         raise SetupError("Workers count up from --worker-port and --status-port, and would pass 65535.")
     if flags.extra_engine_args is not None:
         options = read_options(Path(flags.extra_engine_args).expanduser())
@@ -185,6 +201,8 @@ def _local_engine(
         reasoning_parser=flags.reasoning_parser,
         gpus=flags.gpus_per_worker,
         arguments=arguments,
+        role=role,
+        encodes=role == "encode" or (kind.takes_embeddings and not (flags.encode_workers or flags.disaggregation_mode)),
     )
     return LocalEngine(
         spec=spec,
@@ -197,7 +215,23 @@ def _local_engine(
         advertise_host=flags.advertise_host or None,
         insecure=bool(flags.insecure_no_secret),
         status_port=flags.status_port,
+        prefill_workers=flags.prefill_workers or 0,
+        encode_workers=flags.encode_workers or 0,
     )
+
+
+def _able(ability: str) -> str:
+    return ", ".join(name for name, kind in ENGINES.items() if getattr(kind, ability))
+
+
+def _check_roles(config: LaunchConfig, flags: Namespace) -> None:
+    role = flags.disaggregation_mode
+    if role in ("prefill", "encode"):
+        if not isinstance(config.input, Endpoint):
+            raise SetupError(f"A {role} worker cannot answer by itself. Use in=dyn://…, or --{role}-workers N.")
+        _refuse_flags(flags, ("prefill_workers", "encode_workers"), f"with --disaggregation-mode {role}")
+    if isinstance(config.output, LocalEngine) and not flags.prefill_workers and not config.namespace:
+        _refuse_flags(flags, ("split",), "without --prefill-workers, or a --namespace that some can join")
 
 
 def _check_discovery(config: LaunchConfig) -> None:

@@ -8,6 +8,7 @@ from commutator.model.folder import NO_PARSER
 from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.router.router import RouterMode
+from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
 
 DEFAULT_HTTP_HOST = "127.0.0.1"
@@ -98,9 +99,14 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         help=f"lost workers that a request outlives (default: {DEFAULT_MIGRATION_LIMIT})",
     )
     add("--router-mode", choices=[mode.value for mode in RouterMode], help="default: kv")
+    add("--split", choices=[mode.value for mode in SplitMode], help="when to use a prefill worker (default: auto)")
+    add("--allow-media", action="append", metavar="PLACE", help="a private host, network or file:DIR for media URLs")
 
     add = parser.add_argument_group("workers").add_argument
     add("--workers", type=positive_int, metavar="N", help="worker processes to start and supervise (default: 1)")
+    add("--prefill-workers", type=whole_number, metavar="N", help="further workers that only compute prompts")
+    add("--encode-workers", type=whole_number, metavar="N", help="further workers that only encode images or audio")
+    add("--disaggregation-mode", choices=["prefill", "decode", "encode"], help="the role of --workers in a cluster")
     add("--gpus-per-worker", type=whole_number, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
     add("--worker-port", type=_port, metavar="PORT", help="the first worker's port (default: any free one)")
     add(

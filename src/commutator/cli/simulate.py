@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from commutator.cli.parser import whole_number
 from commutator.engines.spec import positive_float, positive_int
 from commutator.protocol.errors import SetupError, missing_extra
+from commutator.router.split import SplitMode
 from commutator.scheduling.timing import Timing
 from commutator.simulation.baselines import BASELINES, MODES
 from commutator.simulation.cluster import Cluster
@@ -26,6 +27,7 @@ _COLUMNS = {
     "p99_ttft_ms": ("p99 TTFT", "{:,.0f} ms"),
     "mean_itl_ms": ("Mean ITL", "{:,.1f} ms"),
     "reuse": ("Reuse", "{:.1%}"),
+    "split": ("Split", "{:.0%}"),
     "good": ("Good", "{:.1%}"),
     "capacity": ("Capacity", "{:.2f}"),
 }
@@ -69,6 +71,14 @@ def _parser() -> argparse.ArgumentParser:
         meaning = f"a step takes A x² + B x + C, where x is {variable}"
         add(flag, type=_coefficients, default=default_fit, metavar="A,B,C", help=meaning)
     add("--event-delay-ms", type=whole_number, default=0, metavar="MS", help="how late KV events reach the router")
+    add("--prefill-workers", type=whole_number, default=0, metavar="N", help="more workers, tried split and unsplit")
+    add(
+        "--transfer-us",
+        type=positive_float,
+        default=Cluster.transfer_token_s * 1e6,
+        metavar="US",
+        help="to move one token's KV (default: 5)",
+    )
     return parser
 
 
@@ -81,7 +91,10 @@ def simulate(arguments: list[str]) -> int:
 
         plot.check_format(flags.plot)
     study = _study(flags)
-    findings = _run(study, list(dict.fromkeys(flags.router_mode or _DEFAULT_MODES)))
+    modes = list(dict.fromkeys(flags.router_mode or (["kv"] if flags.prefill_workers else _DEFAULT_MODES)))
+    if flags.prefill_workers:
+        modes = [name for mode in modes for name in (mode, *(f"{mode}+{split}" for split in SplitMode))]
+    findings = _run(study, modes)
     if flags.json:
         print(json.dumps({mode: finding.summary for mode, finding in findings.items()}, indent=2))
     else:
@@ -101,6 +114,8 @@ def _study(flags: argparse.Namespace) -> Study:
         flags.max_step_tokens,
         Timing(flags.prefill_ms, flags.decode_ms),
         flags.event_delay_ms / 1000,
+        flags.prefill_workers,
+        flags.transfer_us / 1e6,
     )
     study = Study(trace, cluster, flags.speedup, Goals(flags.ttft_ms, flags.itl_ms), flags.capacity, flags.seed)
     if not any(map(cluster.fits, study.traffic(study.speedup)[0])):
@@ -128,9 +143,14 @@ def _run(study: Study, modes: list[str]) -> dict[str, Finding]:
 
 def _table(study: Study, findings: dict[str, Finding]) -> Table:
     first = next(iter(findings.values())).summary
-    keys = [key for key in _COLUMNS if key in first]
-    title = f"{first['requests']:,} requests on {study.cluster.workers} workers, at speed-up {study.speedup:g}"
+    prefill = study.cluster.prefill_workers
+    keys = [key for key in _COLUMNS if key in first and (prefill or key != "split")]
+    title = (
+        f"{first['requests']:,} requests on {study.cluster.workers + prefill} workers, at speed-up {study.speedup:g}"
+    )
     caption = f"Good: first token within {study.goals.ttft_ms:,} ms, then {study.goals.itl_ms} ms a token."
+    if prefill:
+        caption += f" In the modes with a +, {prefill} of the workers only prefill."
     if first["refused"]:
         caption += f" {first['refused']:,} requests fit in no cache, and were refused."
     table = Table("Mode", *(Column(_COLUMNS[key][0], justify="right") for key in keys), title=title, caption=caption)

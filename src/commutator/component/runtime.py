@@ -64,7 +64,7 @@ class Runtime:
         return self._offers.add(tensor, writable, expires_s)
 
     async def read(self, ticket: dict[str, Any], into: Any, *, offset: int = 0) -> str:
-        """Fill `into` from the offered bytes at `offset`. Returns the way taken: `shared-memory`, `nixl` or `tcp`."""
+        """Fill `into` from the offered bytes at `offset`. Returns the way that they took, such as `tcp`."""
         return await claim(ticket, into, offset, writes=False)
 
     async def write(self, ticket: dict[str, Any], tensor: Any, *, offset: int = 0) -> str:

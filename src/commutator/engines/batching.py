@@ -4,16 +4,29 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from commutator.engines import handoff
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
 from commutator.protocol.channel import Channel
 from commutator.protocol.engine import EngineLimits, KvSink, TokenEngine
 from commutator.protocol.errors import RequestError, SetupError, engine_lost, invalid
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import FinishReason, Logprobs, TokenIds, TokenOutput, TokenRequest, unpack_tokens
-from commutator.scheduling.scheduler import Scheduler, Sequence, Step
+from commutator.protocol.messages import (
+    HOLD_S,
+    FinishReason,
+    Logprobs,
+    Sampling,
+    Stopping,
+    TokenIds,
+    TokenOutput,
+    TokenRequest,
+    unpack_tokens,
+)
+from commutator.runtime.network import Listening
+from commutator.scheduling.scheduler import Chunk, Scheduler, Sequence, Step
+from commutator.transfer.offer import Offers
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +45,12 @@ class Job(Sequence):
     answered: bool = False
     # The runner's, for structured output.
     grammar: Any = None
+    # The runner's, for media.
+    embeddings: Any = ()
+    fetching: asyncio.Task[None] | None = None
+    received_tokens: int = 0
+    # A finished prefill's blocks, kept for a decode worker to read.
+    pinned: list[int] = field(default_factory=list)
 
     @property
     def generated_count(self) -> int:
@@ -46,6 +65,9 @@ class Sample(NamedTuple):
 
 
 class Runner(Protocol):
+    @property
+    def kv(self) -> handoff.KvStore: ...
+
     async def prepare(self, job: Job) -> None:
         """Raise RequestError for a request that this runner cannot honour."""
 
@@ -73,7 +95,12 @@ def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
 
 
 class BatchingEngine(TokenEngine):
-    def __init__(self, scheduler: Scheduler[Job], runner: Runner, *, context_length: int, vocab_size: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler[Job], runner: Runner, *, context_length: int, vocab_size: int, listening: Listening
+    ) -> None:
+        self.kv_layout = runner.kv.layout
+        self._listening = listening
+        self._offers: Offers | None = None
         self.scheduler = scheduler
         self.runner = runner
         self.limits = EngineLimits(context_length, scheduler.block_size, scheduler.max_sequences)
@@ -84,6 +111,17 @@ class BatchingEngine(TokenEngine):
         self._death: RequestError | None = None
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        if request.prefill_only:
+            request = TokenRequest(
+                request.id,
+                request.prompt + request.generated,
+                Stopping(max_tokens=1),
+                Sampling(temperature=0),
+                salt=request.salt,
+                media=request.media,
+                embeddings=request.embeddings,
+                prefill_only=True,
+            )
         job = self._make_job(request)
         await self.runner.prepare(job)
         if self._death:
@@ -96,15 +134,37 @@ class BatchingEngine(TokenEngine):
         self._changed.set()
         try:
             async for output in job.outputs:
-                yield output
+                if not job.pinned:
+                    yield output
+                    continue
+                self._offers = self._offers or Offers(self._listening)
+                with handoff.lent(self.runner.kv, self._offers, job.pinned, job.tokens[:-1]) as loan:
+                    loan.cached_tokens = output.cached_tokens or 0
+                    expiry = asyncio.get_running_loop().call_later(HOLD_S, self._unpin, job)
+                    try:
+                        yield TokenOutput([], "length", cached_tokens=output.cached_tokens, handoff=loan)
+                        await asyncio.sleep(HOLD_S)
+                    finally:
+                        expiry.cancel()
         finally:
             self._finish(job)
+            self._unpin(job)
+
+    def used_blocks(self) -> tuple[int, int]:
+        pool = self.scheduler.pool
+        return pool.size - pool.free, pool.size
+
+    async def close(self) -> None:
+        if self._offers:
+            self._offers.close()
 
     async def run(self, kv: KvSink) -> None:
         try:
             while True:
                 self._changed.clear()
                 step = self.scheduler.plan()
+                for fetch in step.fetches:
+                    fetch.sequence.fetching = asyncio.create_task(self._fetch(fetch))
                 if not step.chunks:
                     await self._changed.wait()
                     continue
@@ -120,6 +180,23 @@ class BatchingEngine(TokenEngine):
                 job.outputs.close(self._death)
             raise
 
+    async def _fetch(self, fetch: Chunk[Job]) -> None:
+        job = fetch.sequence
+        assert job.request.handoff is not None
+        try:
+            await handoff.fetch(self.runner.kv, job.request.handoff, fetch.blocks, job.tokens, fetch.start, fetch.end)
+            job.received_tokens = fetch.end - fetch.start
+        except Exception as error:
+            log.warning("Request %s is prefilled here after all. %s", job.request.id, error)
+        self.scheduler.received(fetch, succeeded=job.received_tokens > 0)
+        self._changed.set()
+
+    def _unpin(self, job: Job) -> None:
+        if job.pinned:
+            self.scheduler.pool.release(job.pinned)
+            job.pinned = []
+            self._changed.set()
+
     def _make_job(self, request: TokenRequest) -> Job:
         """A request that would break a step must be refused here, since the step is everyone's."""
         tokens = unpack_tokens(request.prompt + request.generated)
@@ -132,6 +209,7 @@ class BatchingEngine(TokenEngine):
             length=len(tokens),
             max_length=min(request.prompt_length + request.stopping.max_tokens, self._context_length),
             hashes=extend_block_hashes([], tokens, self.scheduler.block_size, request.salt, request.media),
+            remote_tokens=request.handoff.tokens if request.handoff else 0,
             request=request,
             tokens=tokens,
             seed=secrets.randbits(63) if request.sampling.seed is None else request.sampling.seed,
@@ -155,6 +233,9 @@ class BatchingEngine(TokenEngine):
         if not job.answered:
             job.answered = True
             output.cached_tokens = min(job.cached_tokens or 0, request.prompt_length)
+            output.received_tokens = job.received_tokens
+        if request.prefill_only and job in self._jobs:
+            job.pinned = self.scheduler.pin(job)
         if not job.outputs.put(output) or reason:
             self._finish(job)
 
@@ -162,5 +243,7 @@ class BatchingEngine(TokenEngine):
         if job in self._jobs:
             self._jobs.remove(job)
             job.outputs.close()
+            if job.fetching:
+                job.fetching.cancel()
             self.scheduler.finish(job)
             self._changed.set()

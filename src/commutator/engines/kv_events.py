@@ -1,7 +1,8 @@
 """Translates vLLM's and SGLang's KV events into our block hashes. Their own hashes serve only as names."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _RECENT_REQUESTS = 64
 _REMEMBERED_UNKNOWNS = 1024
+_REMEMBERED_MEDIA_BLOCKS = 1 << 16
 
 
 class _Removed(Struct, kw_only=True):
@@ -65,10 +67,26 @@ class KvTranslator:
         # Blocks whose prefix could not be found, so that their children do not search again.
         self._unknown: deque[int | bytes] = deque(maxlen=_REMEMBERED_UNKNOWNS)
         self._complained = False
+        # Events show a block's media only as a digest. From that and the hash of its tokens alone, to our hash.
+        self._media_blocks: OrderedDict[tuple[int, bytes], int] = OrderedDict()
 
-    def expect(self, request: TokenRequest) -> None:
-        """Call with each request sent to this rank."""
+    def expect(self, request: TokenRequest, media_digests: Mapping[int, bytes] | None = None) -> None:
+        """Call with each request sent to this rank, and the engine's digest for each block of it that has media."""
         self._recent.appendleft(request)
+        if media_digests:
+            hashes = extend_block_hashes([], request.prompt, self._block_size, request.salt, request.media)
+            for block in media_digests.keys() & range(len(hashes)):
+                plain = self._hash(request.prompt, block, request.salt, hashes[block - 1] if block else None)
+                self._media_blocks[plain, media_digests[block]] = hashes[block]
+                self._media_blocks.move_to_end((plain, media_digests[block]))
+            while len(self._media_blocks) > _REMEMBERED_MEDIA_BLOCKS:
+                self._media_blocks.popitem(last=False)
+
+    def _hash(self, tokens: bytes, block: int, salt: str, parent: int | None) -> int:
+        size = self._block_size * TOKEN_BYTES
+        return extend_block_hashes(
+            [], tokens[block * size : (block + 1) * size], self._block_size, salt, parent=parent
+        )[0]
 
     def receive(self, frames: list[bytes]) -> None:
         """A message is a topic, a sequence number and a batch."""
@@ -134,8 +152,19 @@ class KvTranslator:
                 self._unknown.append(event.block_hashes[-1])
                 return []
             parent = unseen[-1]
-        first, *others = extend_block_hashes([], tokens, self._block_size, _salt_of(event), parent=parent)
+        first, *others = self._hashes_of(event, tokens, parent)
         return [[*unseen, first], *([block] for block in others)]
+
+    def _hashes_of(self, event: _Stored, tokens: bytes, parent: int | None) -> list[int]:
+        salt = _salt_of(event)
+        if not (self._media_blocks and event.extra_keys):
+            return extend_block_hashes([], tokens, self._block_size, salt, parent=parent)
+        hashes = []
+        for block, keys in zip(range(len(event.block_hashes)), event.extra_keys, strict=True):
+            parent = self._hash(tokens, block, salt, parent)
+            digest = next((key for key in keys or () if isinstance(key, bytes)), b"")
+            hashes.append(parent := self._media_blocks.get((parent, digest), parent))
+        return hashes
 
     def _ancestors_of(self, tokens: bytes) -> list[int]:
         """An engine announces a block once. One that was cached before we listened is found in a request of ours."""
@@ -146,11 +175,11 @@ class KvTranslator:
             while start > 0 and start % block_bytes:
                 start = request.prompt.find(tokens, start + block_bytes - start % block_bytes)
             if start > 0:
-                found.add((request.prompt[:start], request.salt))
+                found.add((request.prompt[:start], request.salt, request.media))
         if len(found) != 1:
             return []
-        prefix, salt = found.pop()
-        return extend_block_hashes([], prefix, self._block_size, salt)
+        prefix, salt, media = found.pop()
+        return extend_block_hashes([], prefix, self._block_size, salt, media)
 
     def _remove(self, event: _Removed) -> None:
         for name in event.block_hashes:

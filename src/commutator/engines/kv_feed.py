@@ -22,9 +22,9 @@ class KvFeed:
         self._host = host
         self._translators: dict[int, KvTranslator] = {}
 
-    def expect(self, request: TokenRequest) -> None:
+    def expect(self, request: TokenRequest, media_digests: Mapping[int, bytes] | None = None) -> None:
         if translator := self._translators.get(request.rank):
-            translator.expect(request)
+            translator.expect(request, media_digests or {})
 
     async def follow(self, kv: KvSink, endpoints: Mapping[int, str], block_size: int | None) -> None:
         """Until cancelled. `endpoints` gives the address that each rank's publisher is bound to."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from commutator.engines.arguments import Style
+from commutator.engines.media import NoEngine, prepare_encoding
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine
 from commutator.protocol.errors import missing_extra
@@ -30,6 +31,9 @@ class EngineKind:
     foreign: bool = False
     # It starts processes that only a supervisor can be sure to end.
     forks: bool = False
+    # It can prefill and decode on separate workers.
+    splits: bool = False
+    takes_embeddings: bool = False
     style: Style = Style.PLAIN
     unused_flags: tuple[str, ...] = ("dtype",)
 
@@ -38,9 +42,18 @@ _SET_WHERE_IT_RUNS = ("dtype", "context_length", "kv_cache_block_size", "workers
 _GRPC = ("grpc", "grpc", "google.protobuf", "zmq")
 
 ENGINES = {
-    "torch": EngineKind("torch.load.load", "torch.support.prepare", unused_flags=()),
+    "torch": EngineKind(
+        "torch.load.load", "torch.support.prepare", splits=True, takes_embeddings=True, unused_flags=()
+    ),
     "vllm": EngineKind(
-        "vllm.in_process.load", needs=("vllm", "vllm"), foreign=True, forks=True, style=Style.NEGATING, unused_flags=()
+        "vllm.in_process.load",
+        needs=("vllm", "vllm"),
+        foreign=True,
+        forks=True,
+        splits=True,
+        takes_embeddings=True,
+        style=Style.NEGATING,
+        unused_flags=(),
     ),
     "vllm-rs": EngineKind(
         "vllm.rust_frontend.load",
@@ -50,7 +63,7 @@ ENGINES = {
         style=Style.NEGATING,
         unused_flags=(),
     ),
-    "sglang": EngineKind("sglang.load", needs=("sglang", "sglang", "zmq"), foreign=True, unused_flags=()),
+    "sglang": EngineKind("sglang.load", needs=("sglang", "sglang", "zmq"), foreign=True, splits=True, unused_flags=()),
     "trtllm": EngineKind(
         "trtllm.load",
         "trtllm.prepare",
@@ -96,7 +109,7 @@ ENGINES = {
         foreign=True,
         unused_flags=_SET_WHERE_IT_RUNS,
     ),
-    "sim": EngineKind("sim.load", reads_gguf=True),
+    "sim": EngineKind("sim.load", splits=True, reads_gguf=True),
     "echo_core": EngineKind("echo.TokenEcho", reads_gguf=True),
     "echo_full": EngineKind("echo.TextEcho", takes_text=True, reads_gguf=True),
     "pytok": EngineKind("python_file.load_token_engine", target=":FILE", reads_gguf=True),
@@ -106,20 +119,22 @@ ENGINES = {
 
 def prepare_engine(spec: EngineSpec) -> EngineSpec:
     kind = ENGINES[spec.kind]
-    if not all(map(_is_installed, kind.needs[1:])):
+    if spec.role != "encode" and not all(map(_is_installed, kind.needs[1:])):
         raise missing_extra(f"out={spec.kind}", kind.needs[0])
     # A server that already runs can say which model it has.
     if not kind.takes_text and (spec.source or kind.target != "://HOST:PORT"):
         spec.folder.check()
         if not kind.foreign:
             spec.folder.context_length(spec.context_length)
-    if kind.prepare:
+    if kind.prepare and spec.role != "encode":
         spec = _call(kind.prepare, spec) or spec
+    if spec.encodes:
+        spec = prepare_encoding(spec)
     return spec if spec.model_name else replace(spec, model_name=_default_name(spec))
 
 
 def load_engine(spec: EngineSpec) -> Engine[Any, Any]:
-    engine: Engine[Any, Any] = _call(ENGINES[spec.kind].load, spec)
+    engine: Engine[Any, Any] = NoEngine() if spec.role == "encode" else _call(ENGINES[spec.kind].load, spec)
     return engine
 
 

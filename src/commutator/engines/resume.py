@@ -19,6 +19,10 @@ class PromptEngine(TokenEngine):
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         if not request.generated:
             return self.complete(request)
+        if request.prefill_only:
+            return self.complete(
+                replace(request, generated=b"") if request.json_schema else request.after(request.generated)
+            )
         return self._replay(request) if request.json_schema else self._continue(request)
 
     async def _continue(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:

@@ -4,6 +4,7 @@ Its in-process engine is avoided, because that takes over SIGTERM and kills its 
 """
 
 import json
+import os
 import secrets
 import sys
 import tempfile
@@ -17,12 +18,14 @@ from commutator.engines.arguments import Arguments
 from commutator.engines.kv_feed import KvFeed
 from commutator.engines.resume import PromptEngine
 from commutator.engines.servers.http import DONE, HttpEngine, cut_short, decode, error_from
-from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address
+from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, free_port
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import nucleus
 from commutator.protocol.engine import EngineLimits, KvSink
 from commutator.protocol.errors import RequestError, engine_lost
-from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, unpack_tokens
+from commutator.protocol.messages import Handoff, Logprobs, TokenOutput, TokenRequest, unpack_tokens
+from commutator.runtime.network import is_loopback
+from commutator.runtime.stores.location import join_address
 
 _OTHER_SPLITS = "pp-size|pipeline-parallel-size|dp-size|data-parallel-size|dp|pp"
 
@@ -40,6 +43,10 @@ class _ServerInfo(Struct):
     attn_dp_size: int | None = None
     incremental_streaming_output: bool = False
     kv_events_config: str | None = None
+    dtype: str = ""
+    kv_cache_dtype: str = ""
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
     internal_states: list[_Scheduler] = []
 
 
@@ -80,8 +87,20 @@ def load(spec: EngineSpec) -> "Sglang":
         "log-level-http": "warning",
         "kv-events-config": {"publisher": "zmq", "endpoint": f"ipc://{sockets.name}/kv"},
     }
-    process = ServerProcess("SGLang", [sys.executable, "-P", "-m", "sglang.launch_server", *given.over(defaults)])
-    return Sglang(f"http://{address}", process, given.value("api-key"), sockets)
+    environment, api_key = {}, given.value("api-key")
+    if spec.role != "aggregated":
+        defaults |= {"disaggregation-mode": spec.role, "disaggregation-bootstrap-port": free_port()}
+        # Without the cache a decode worker is sent every block, also those that it had a moment ago.
+        defaults["disaggregation-decode-enable-radix-cache"] = spec.role == "decode"
+        environment["SGLANG_HOST_IP"] = os.environ.get("SGLANG_HOST_IP") or spec.listening.advertised_host
+    if spec.role == "prefill" and not given.has("host") and not is_loopback(spec.listening.host):
+        # Its bootstrap server, which decode workers must reach, listens where its API does.
+        defaults["host"] = spec.listening.advertised_host
+        defaults["api-key"] = api_key = api_key or secrets.token_hex(16)
+        address = join_address(spec.listening.advertised_host, port)
+    command = [sys.executable, "-P", "-m", "sglang.launch_server", *given.over(defaults)]
+    process = ServerProcess("SGLang", command, environment)
+    return Sglang(f"http://{address}", process, api_key, sockets, spec.listening.advertised_host)
 
 
 class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
@@ -89,9 +108,15 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
     check_path = "/model_info"
 
     def __init__(
-        self, url: str, process: ServerProcess, api_key: str | None, sockets: tempfile.TemporaryDirectory[str]
+        self,
+        url: str,
+        process: ServerProcess,
+        api_key: str | None,
+        sockets: tempfile.TemporaryDirectory[str],
+        host: str = LOOPBACK,
     ) -> None:
         super().__init__(url, process, api_key)
+        self._host = host
         self._sockets = sockets
         self._feed = KvFeed()
         self._info = _ServerInfo(0)
@@ -99,6 +124,9 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
     async def describe(self) -> EngineLimits:
         await self.http.check("/health")
         info = self._info = await self.http.call("/server_info", _ServerInfo)
+        if info.disaggregation_mode in ("prefill", "decode"):
+            self.kv_layout = f"sglang {info.dtype} {info.kv_cache_dtype}"
+            self.needs_prefill = info.disaggregation_mode == "decode"
         return EngineLimits(
             context_length=info.max_req_input_len,
             block_size=(info.page_size or 1) * (info.dcp_size or 1),
@@ -116,6 +144,10 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
     async def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         self._feed.expect(request)
         seen = 0
+        if request.prefill_only:
+            # Both sides must have the request before either starts on it, so the handoff comes first.
+            request.handoff = self._meeting_place(request)
+            yield TokenOutput([], handoff=request.handoff)
         try:
             # SGLang aborts a request whose connection closes.
             async with aclosing(self.http.events("/generate", self.body(request))) as events:
@@ -126,6 +158,8 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                     output = _as_output(message, 0 if self._info.incremental_streaming_output else seen)
                     if not seen:
                         output.cached_tokens = message.meta_info.cached_tokens
+                        if self.needs_prefill:
+                            output.received_tokens = request.prompt_length - (output.cached_tokens or 0)
                     seen += len(output.token_ids)
                     yield output
                     if output.finish_reason:
@@ -133,6 +167,17 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             raise cut_short()
         except RequestError as error:
             await self.fail(error)
+
+    def _meeting_place(self, request: TokenRequest) -> Handoff:
+        ranks = self.limits.ranks
+        fields = {
+            "bootstrap_host": f"[{self._host}]" if ":" in self._host else self._host,
+            "bootstrap_port": self._info.disaggregation_bootstrap_port,
+            # By default it takes a room's remainder for the rank.
+            "bootstrap_room": (secrets.randbits(52) + 1) * ranks + request.rank,
+            "disagg_prefill_dp_rank": request.rank if ranks > 1 else None,
+        }
+        return Handoff(request.prompt_length, fields)
 
     def body(self, request: TokenRequest) -> dict[str, Any]:
         sampling, stopping = request.sampling, request.stopping
@@ -162,6 +207,7 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             "top_logprobs_num": request.logprobs,
             "cache_salt": request.salt or None,
             "routed_dp_rank": request.rank if self.limits.ranks > 1 else None,
+            **(request.handoff.details if request.handoff else {}),
         }
         return {name: value for name, value in body.items() if value is not None}
 

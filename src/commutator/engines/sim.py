@@ -10,6 +10,7 @@ from commutator.engines.batching import BatchingEngine, Job, Sample, add_schedul
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_float
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import unsupported
+from commutator.protocol.messages import TOKEN_BYTES, TokenIds
 from commutator.scheduling.block_pool import BlockPool
 from commutator.scheduling.scheduler import Scheduler, Step
 from commutator.scheduling.timing import Timing
@@ -39,6 +40,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
         SimRunner(scheduler.pool, _word_ids(spec.folder), options.speedup),
         context_length=fit_context(spec, scheduler),
         vocab_size=spec.folder.vocab_size,
+        listening=spec.listening,
     )
 
 
@@ -54,8 +56,27 @@ def _word_ids(folder: ModelFolder) -> list[int]:
     return words or list(range(folder.vocab_size))
 
 
+class _TokensAsKv:
+    """There is no KV, so a handoff moves the token ids, and they are checked when they arrive."""
+
+    layout = "sim"
+    token_bytes = TOKEN_BYTES
+
+    def gather(self, blocks: list[int], tokens: TokenIds, start: int, end: int) -> bytes:
+        return tokens[start:end].tobytes()
+
+    def empty(self, count: int) -> bytearray:
+        return bytearray(count * TOKEN_BYTES)
+
+    async def scatter(self, blocks: list[int], tokens: TokenIds, start: int, contents: bytearray) -> None:
+        if contents != tokens[start : start + len(contents) // TOKEN_BYTES].tobytes():
+            raise ValueError("The KV is another prompt's.")
+
+
 class SimRunner:
     """A token depends only on the tokens just before it and its position, so every worker gives the same answer."""
+
+    kv = _TokensAsKv()
 
     def __init__(self, pool: BlockPool, word_ids: list[int], speedup: float) -> None:
         self._pool = pool

@@ -9,6 +9,8 @@ from commutator.model.folder import ModelFolder
 from commutator.model.gguf_folder import folder_for_gguf
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import SetupError
+from commutator.protocol.messages import Role
+from commutator.runtime.network import Listening
 
 DEFAULT_BLOCK_SIZE = 16
 # The API key of an engine that already runs.
@@ -40,6 +42,13 @@ class EngineSpec:
     # This worker's part of the machine's memory, and of its GPU's.
     host_memory_share: float = 1.0
     gpu_memory_share: float = 1.0
+    role: Role = "aggregated"
+    # It also runs the model's image or audio encoder.
+    encodes: bool = False
+    # Where other workers reach it.
+    listening: Listening = Listening()  # noqa: RUF009
+    # Among the workers that one command starts.
+    index: int = 0
 
     @property
     def model(self) -> ModelSource:
@@ -53,7 +62,7 @@ class EngineSpec:
     @property
     def gpu_memory_fraction(self) -> float | None:
         """For an engine that by default takes nearly all of a card. None when the card is its own."""
-        return round(0.85 * self.gpu_memory_share, 3) if self.gpu_memory_share < 1 else None
+        return round(0.85 * self.gpu_memory_share, 3) if self.gpu_memory_share < 1 or self.encodes else None
 
     @cached_property
     def folder(self) -> ModelFolder:

@@ -7,7 +7,9 @@ from typing import TypeAlias
 from commutator.engines.registry import ENGINES
 from commutator.engines.spec import EngineSpec
 from commutator.frontend.http_server import HttpInput
+from commutator.protocol.messages import Role
 from commutator.router.router import RouterMode
+from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.worker.worker import Timeouts
 
@@ -48,10 +50,22 @@ class LocalEngine:
     advertise_host: str | None
     insecure: bool
     status_port: int | None
+    prefill_workers: int = 0
+    encode_workers: int = 0
+
+    @property
+    def roles(self) -> list[Role]:
+        """One for each worker."""
+        counts: list[tuple[Role, int]] = [
+            (self.spec.role, len(self.urls) or self.workers or 1),
+            ("prefill", self.prefill_workers),
+            ("encode", self.encode_workers),
+        ]
+        return [role for role, count in counts for _ in range(count)]
 
     @property
     def needs_supervisor(self) -> bool:
-        return bool(self.workers or self.spec.gpus is not None or len(self.urls) > 1 or ENGINES[self.spec.kind].forks)
+        return bool(self.workers or self.spec.gpus is not None or len(self.roles) > 1 or ENGINES[self.spec.kind].forks)
 
 
 @dataclass(frozen=True)
@@ -65,3 +79,5 @@ class LaunchConfig:
     timeouts: Timeouts
     namespace: str | None
     discovery: str | None
+    split: SplitMode = SplitMode.AUTO
+    allowed_media: tuple[str, ...] = ()

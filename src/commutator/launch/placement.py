@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import subprocess
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from commutator.protocol.errors import SetupError
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _THREADS = "OMP_NUM_THREADS"
+# Of memory, against a worker that holds the language model and its cache.
+_ENCODER_WEIGHT = 0.125
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,23 @@ class Placement:
 
 
 def place(
-    workers: int, gpus_per_worker: int | None, gpus: list[str], cores: int, environment: Mapping[str, str]
+    workers: int,
+    gpus_per_worker: int | None,
+    gpus: list[str],
+    cores: int,
+    environment: Mapping[str, str],
+    encoders: int = 0,
 ) -> list[Placement]:
-    """GPUs are dealt out in turn, so workers share one only when there are too few."""
+    """GPUs are dealt out in turn, so workers share one only when there are too few. The last `encoders` need little."""
     each = min(1, len(gpus)) if gpus_per_worker is None else gpus_per_worker
     if each > len(gpus):
         raise SetupError(
             f"--gpus-per-worker is {each}, but {len(gpus)} GPUs are visible. Lower it, or check nvidia-smi and {_GPUS}."
         )
     deck = itertools.cycle(gpus)
-    hands = [list(itertools.islice(deck, each)) for _ in range(workers)]
-    sharers = Counter(gpu for hand in hands for gpu in hand)
+    weights = [1.0] * (workers - encoders) + [_ENCODER_WEIGHT] * encoders
+    hands = [list(itertools.islice(deck, each if weight == 1 else min(each, 1))) for weight in weights]
+    sharers = {gpu: sum(weight for weight, hand in zip(weights, hands, strict=True) if gpu in hand) for gpu in gpus}
     placements = []
     for index, hand in enumerate(hands):
         variables = {}
@@ -45,7 +52,8 @@ def place(
         if hand or gpus_per_worker == 0:
             variables[_GPUS] = ",".join(hand)
         # If torch finds a GPU that we did not, every worker will be on it.
-        placements.append(Placement(variables, 1 / workers, 1 / max((sharers[gpu] for gpu in hand), default=workers)))
+        on_its_gpus = max((sharers[gpu] for gpu in hand), default=sum(weights))
+        placements.append(Placement(variables, weights[index] / sum(weights), weights[index] / on_its_gpus))
     return placements
 
 

@@ -12,6 +12,7 @@ from commutator.frontend.http_server import HttpInput, HttpServer
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.launch.process import Part, Signals, run_together
 from commutator.launch.workers import LocalWorkers
+from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint
@@ -34,6 +35,7 @@ class Launch:
         self._config = config
         self._signals = Signals()
         self._store = make_store(config.discovery)
+        self._fetcher = Fetcher(config.allowed_media)
         self._secret = cluster_secret()
         self._http = HttpServer(config.input) if isinstance(config.input, HttpInput) else None
         self._session = self._open_session()
@@ -66,7 +68,10 @@ class Launch:
             parts: list[Part] = [workers.run(runtime)] if workers else []
             if isinstance(self._config.input, Endpoint):
                 return await run_together(*parts, self._announce_workers())
-            catalog = Catalog(runtime, self._scope(), self._config.router_mode, self._config.migration_limit)
+            config = self._config
+            catalog = Catalog(
+                runtime, self._scope(), config.router_mode, config.migration_limit, config.split, self._fetcher
+            )
             if workers:
                 catalog.expect(workers.model_name)
             parts.append(catalog.run())
@@ -121,5 +126,8 @@ class Launch:
 
 async def _own_model(catalog: Catalog, workers: LocalWorkers) -> str:
     await workers.ready.wait()
-    await catalog.wait_until(lambda: catalog.workers_of(workers.model_name) >= workers.count)
-    return workers.model_name
+    name = workers.model_name
+    await catalog.wait_until(
+        lambda: name in catalog.models and catalog.workers_of(name) + catalog.helpers.count(name) >= workers.count
+    )
+    return name

@@ -5,6 +5,7 @@ import faulthandler
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from commutator.engines.media import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.process import Signals
@@ -38,7 +39,9 @@ class WorkerProcess:
             from commutator.worker.status import StatusServer
 
             status = StatusServer(config.listening.host, config.status_port, lambda: signals.received is not None)
-        self._activity = Activity(load_engine(config.spec), config.spec)
+        # First, because an engine sizes its cache by the memory that is left.
+        encoder = load_encoder(config.spec)
+        self._activity = Activity(load_engine(config.spec), config.spec, encoder=encoder)
         if status:
             status.activity = self._activity
 

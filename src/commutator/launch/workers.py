@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from functools import partial
 
+from commutator.engines.media import prepare_encoding
 from commutator.engines.registry import ENGINES, prepare_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.config import LaunchConfig, LocalEngine
@@ -27,7 +28,7 @@ class LocalWorkers:
 
     def __init__(self, config: LaunchConfig, engine: LocalEngine, signals: Signals) -> None:
         self._drain_left_s = partial(signals.left_of, config.timeouts.drain_s)
-        self.count = len(engine.urls) or engine.workers or 1
+        self.count = len(engine.roles)
         self.ready = asyncio.Event()
         self.endpoint = (
             config.input
@@ -49,15 +50,19 @@ class LocalWorkers:
         gpus = [] if in_process or engine.urls else visible_gpus()
         if gpus_each is None and kind.foreign and gpus:
             # All of them, since the engine's own arguments may ask for several.
-            gpus_each = max(1, len(gpus) // self.count)
-        placements = [] if in_process else place(self.count, gpus_each, gpus, usable_cores(), os.environ)
-        spec = prepare_engine(_with_model(engine))
+            gpus_each = max(1, len(gpus) // (self.count - engine.encode_workers))
+        placements = (
+            [] if in_process else place(self.count, gpus_each, gpus, usable_cores(), os.environ, engine.encode_workers)
+        )
+        spec = prepare_engine(replace(_with_model(engine), listening=self.listening))
+        if engine.encode_workers:
+            prepare_encoding(replace(spec, role="encode"))
         self.model_name = spec.model_name
         log.info("Loading %s with out=%s.", spec.model_name, spec.kind)
         first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
         self._own = WorkerProcess(first, signals) if in_process else None
         self._children = [
-            (_placed(first, index, where, engine.urls), where.environment) for index, where in enumerate(placements)
+            (_placed(first, index, where, engine), where.environment) for index, where in enumerate(placements)
         ]
 
     async def run(self, runtime: Runtime) -> None:
@@ -67,13 +72,17 @@ class LocalWorkers:
             await Supervisor(self._children, self.ready.set, self._drain_left_s).run()
 
 
-def _placed(first: WorkerConfig, index: int, where: Placement, urls: tuple[str, ...]) -> WorkerConfig:
+def _placed(first: WorkerConfig, index: int, where: Placement, engine: LocalEngine) -> WorkerConfig:
     """Ports that were chosen count up from the first worker's."""
+    role = engine.roles[index]
     return replace(
         first,
         spec=replace(
             first.spec,
-            target=urls[index] if urls else first.spec.target,
+            target=engine.urls[index] if engine.urls else first.spec.target,
+            role=role,
+            encodes=role == "encode" or (first.spec.encodes and role == first.spec.role),
+            index=index,
             host_memory_share=where.host_memory_share,
             gpu_memory_share=where.gpu_memory_share,
         ),

@@ -1,12 +1,12 @@
 """What a frontend must know about a model, and about a worker that serves it."""
 
 import hashlib
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from commutator.protocol.messages import Sampling
+from commutator.protocol.messages import MediaKind, Role, Sampling
 
 CARD_VERSION = 1
 TOKENIZER_FILE = "tokenizer.json"
@@ -20,6 +20,14 @@ Positive = Annotated[int, Meta(ge=1)]
 
 def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+class MediaSpec(Struct, frozen=True):
+    kind: MediaKind
+    # The token that a template prints for a file, and that stands for each row of its embeddings.
+    placeholder: int
+    # Names the weights that an encoder must have.
+    encoder: str
 
 
 class TokenSpec(Struct, frozen=True):
@@ -37,6 +45,7 @@ class TokenSpec(Struct, frozen=True):
     sampling: Sampling = Sampling()
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    media: MediaSpec | None = None
 
 
 class ModelCard(Struct, frozen=True):
@@ -56,6 +65,11 @@ class WorkerDetails(Struct, frozen=True):
     """The details in a worker's discovery record."""
 
     card: ModelCard
-    role: Literal["aggregated", "prefill", "decode", "encode"] = "aggregated"
+    role: Role = "aggregated"
     ranks: Annotated[int, Meta(ge=1, le=1024)] = 1
     max_requests: Positive | None = None
+    # Workers with the same one can hand each other KV.
+    kv_format: str | None = None
+    needs_prefill: bool = False
+    # As in MediaSpec, if this worker encodes.
+    encoder: str | None = None

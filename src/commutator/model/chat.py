@@ -6,6 +6,7 @@ the ways that its template needs.
 
 import json
 import re
+import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +23,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _END_OF_TEXT = "\ue000end of the last message\ue000"
+# Holds a media part's place while messages are plain text. No client can know it.
+_MEDIA = f"\ue000{secrets.token_hex(16)}\ue000"
 
 _SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "a"}}, "required": []}
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
@@ -48,8 +51,14 @@ def _calling(*arguments: Any) -> list[Message]:
 
 class ChatFormat:
     def __init__(
-        self, source: str, source_for_tools: str | None, special_tokens: dict[str, str], tool_parser: str | None = None
+        self,
+        source: str,
+        source_for_tools: str | None,
+        special_tokens: dict[str, str],
+        tool_parser: str | None = None,
+        media_kind: str | None = None,
     ) -> None:
+        self._media_kind = media_kind
         self._template = ChatTemplate(source, special_tokens)
         self._for_tools = ChatTemplate(source_for_tools, special_tokens) if source_for_tools else self._template
         self._source = source + (source_for_tools or "")
@@ -90,9 +99,17 @@ class ChatFormat:
         return set(_SAMPLE_WORD.findall(text)) >= set(_SAMPLE_WORD.findall(str(messages)))
 
     def _render(self, messages: list[Message], variables: dict[str, Any], with_tools: bool) -> str:
-        if self._wants_parts:
-            messages = [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        if self._wants_parts or self._media_kind:
+            messages = [{**message, "content": self._content(message["content"])} for message in messages]
         return (self._for_tools if with_tools else self._template).render(messages, variables)
+
+    def _content(self, text: str) -> str | list[dict[str, str]]:
+        if _MEDIA not in text:
+            return [{"type": "text", "text": text}] if self._wants_parts else text
+        # Templates know a media part by any of these keys.
+        media = {"type": f"{self._media_kind}", f"{self._media_kind}": "", f"{self._media_kind}_url": ""}
+        pieces = filter(None, re.split(f"({_MEDIA})", text))
+        return [media if piece == _MEDIA else {"type": "text", "text": piece} for piece in pieces]
 
     def render(self, request: ChatRequest) -> str:
         tools = request.offered_tools
@@ -153,7 +170,8 @@ class ChatFormat:
         # Templates test whether a key is there, so one that is null must not be.
         message = {key: value for key, value in given.items() if value is not None and value != []}
         message["role"] = "system" if role == "developer" and not self._knows_developer else role
-        message["content"] = text_of(given.get("content"))
+        # System messages may be moved, after which their media would be out of order.
+        message["content"] = text_of(given.get("content"), None if role in _ROLES[:2] else self._media_kind, _MEDIA)
         if isinstance(reasoning := message.get("reasoning_content") or message.get("reasoning"), str):
             message["reasoning_content"] = reasoning
             # gpt-oss has its own name for it, and refuses a call that comes with both that and text.

@@ -20,6 +20,7 @@ from commutator.model.card import (
 )
 from commutator.model.conversion import SPECIAL_TOKENS_FILE, converted
 from commutator.model.detokenizer import Vocabulary, VocabularyTable
+from commutator.model.families import FAMILIES, Family
 from commutator.model.parsing.parser import detect_parsers
 from commutator.model.template import ChatTemplate
 from commutator.protocol.errors import RequestError, SetupError, missing_extra
@@ -60,7 +61,7 @@ class ModelFolder:
     ) -> TokenSpec:
         """A parser that is not named is the one that the chat template calls for."""
         detected = detect_parsers("".join(self.templates.values()))
-        parsers = [given or found for given, found in zip((tool_parser, reasoning_parser), detected, strict=True)]
+        tool_parser, reasoning_parser = tool_parser or detected[0], reasoning_parser or detected[1]
         return TokenSpec(
             context_length,
             block_size,
@@ -69,7 +70,8 @@ class ModelFolder:
             self._special_tokens(),
             {name: digest_of(content) for name, content in self.files.items()},
             self._sampling_defaults(),
-            *(None if name == NO_PARSER else name for name in parsers),
+            None if tool_parser == NO_PARSER else tool_parser,
+            None if reasoning_parser == NO_PARSER else reasoning_parser,
         )
 
     @cached_property
@@ -102,6 +104,18 @@ class ModelFolder:
     @property
     def vocab_size(self) -> int:
         return int(self._text_config.get("vocab_size") or self.vocabulary.size)
+
+    @property
+    def family(self) -> Family | None:
+        return FAMILIES.get(str(self.config.get("model_type")))
+
+    @property
+    def media_placeholder(self) -> int:
+        keys = self.family.placeholder_keys if self.family else ()
+        for key in keys:
+            if isinstance(token := self.config.get(key), int):
+                return token
+        raise SetupError(f"{self.path / 'config.json'} has no {' or '.join(keys)}. Download it again.")
 
     @property
     def embeds(self) -> bool:
@@ -175,11 +189,10 @@ class ModelFolder:
     @cached_property
     def templates(self) -> dict[str, str]:
         """The chat template, and the one for requests with tools if that is another."""
-        found = (
-            _read_text(self.path / TEMPLATE_FILE)
-            or self._tokenizer_config.get("chat_template")
-            or self.read_json("chat_template.json").get("chat_template")
-        )
+        configs = [self._tokenizer_config, self.read_json("chat_template.json")]
+        # The second is the processor's, which is the one that knows of media.
+        first, second = (config.get("chat_template") for config in configs[:: -1 if self.family else 1])
+        found = _read_text(self.path / TEMPLATE_FILE) or first or second
         if isinstance(found, list):
             found = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
         named = found if isinstance(found, dict) else {"default": found}

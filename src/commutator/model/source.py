@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub and in its cache."""
 
 import glob
+import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.ti
 # additional_chat_templates, and the numbered modules of sentence-transformers.
 _OTHER_COPIES = ["[!0-9a]*/*", "consolidated*"]
 _PART = re.compile(r"-\d{5}-of-\d{5}")
+_SAMPLES = 64
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class ModelSource:
     def hub_reference(self) -> tuple[str, str | None]:
         """The model and its revision, for an engine that downloads weights itself."""
         return (self.repository, Path(self.folder).name) if self.repository else (self.folder, None)
+
+    def fingerprint(self) -> str:
+        """Tells one checkpoint from another by samples of its files, or by its commit if they are not here."""
+        folder, digest = Path(self.folder), hashlib.sha256()
+        paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+        for path in paths:
+            with path.open("rb") as file:
+                for place in range(_SAMPLES):
+                    file.seek(path.stat().st_size * place // _SAMPLES)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:16] if paths else folder.name if self.repository else ""
 
     def fetch_weights(self) -> None:
         folder = Path(self.folder)

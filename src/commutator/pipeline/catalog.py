@@ -11,17 +11,23 @@ from functools import partial
 import msgspec
 
 from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
+from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.generation import Pipeline
+from commutator.pipeline.helpers import Helpers
+from commutator.pipeline.media import Media
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT, Migrator
 from commutator.pipeline.pool import WAIT_FOR_WORKER_S, Hits, WorkerPool
 from commutator.pipeline.preprocess import Preprocessor
+from commutator.pipeline.tasks import Changes
 from commutator.pipeline.text_pipeline import TextPipeline
 from commutator.pipeline.token_pipeline import TokenPipeline
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.messages import Task
 from commutator.protocol.openai import ROUTES
 from commutator.router.router import RouterMode
+from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
+from commutator.runtime.client import Connection
 from commutator.runtime.discovery import Instance
 from commutator.runtime.links import Link, follow
 from commutator.runtime.runtime import Runtime
@@ -34,7 +40,7 @@ _RETRY_CARD_S = 2.0
 
 @dataclass(eq=False)
 class Offer:
-    """One card, and the workers that serve it in one role."""
+    """One card, and the workers that answer for it."""
 
     card: ModelCard
     pool: WorkerPool
@@ -54,15 +60,19 @@ class Catalog:
         scope: Endpoint | str | None,
         mode: RouterMode,
         migration_limit: int = DEFAULT_MIGRATION_LIMIT,
+        split: SplitMode = SplitMode.AUTO,
+        fetcher: Fetcher | None = None,
     ) -> None:
+        self._fetcher = fetcher or Fetcher()
+        self.helpers = Helpers(mode, split, self._refresh)
         self._runtime = runtime
         self._scope = scope
         self._mode = mode
         self._migration_limit = migration_limit
-        self._offers: dict[tuple[str, str], Offer] = {}
+        self._offers: dict[str, Offer] = {}
         # For every name that has been served lately.
         self.hits: dict[str, Hits] = {}
-        self._changed = asyncio.Event()
+        self._changes = Changes()
         # By model name, the offers that can answer now.
         self.models: dict[str, list[Offer]] = {}
 
@@ -102,8 +112,7 @@ class Catalog:
         return sum(offer.pool.size for offer in self.models.get(name, ()))
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._changed.wait()
+        await self._changes.until(condition)
 
     async def run(self) -> None:
         await follow(self._runtime, self._scope, self._attend)
@@ -112,12 +121,15 @@ class Catalog:
         details = _read_details(link.instance)
         if details is None:
             return
-        key = (details.card.checksum(), details.role)
+        if details.role in ("prefill", "encode"):
+            await link.keep(partial(self._use, link.instance.id, details, None))
+            return
+        key = details.card.checksum()
         offer = self._offers.get(key) or self._offers.setdefault(key, self._new_offer(details.card))
         offer.holders += 1
         offer.workers += 1
         try:
-            await link.keep(partial(offer.pool.use, link.instance.id, details))
+            await link.keep(partial(self._use, link.instance.id, details, offer.pool))
             offer.workers -= 1
             # Requests that are waiting in this pool must find a restarted worker in it too.
             await asyncio.sleep(WAIT_FOR_WORKER_S)
@@ -127,6 +139,33 @@ class Catalog:
                 assert offer.loader is not None
                 offer.loader.cancel()
                 del self._offers[key]
+
+    async def _use(
+        self, instance: int, details: WorkerDetails, pool: WorkerPool | None, connection: Connection
+    ) -> None:
+        uses = [pool.use] if pool else [self.helpers.use_for_prefill] if details.role == "prefill" else []
+        if details.encoder is not None:
+            uses.append(self.helpers.encoders.use)
+        self._check_fit(details)
+        await asyncio.gather(connection.gone.wait(), *(use(instance, details, connection) for use in uses))
+
+    def _check_fit(self, joining: WorkerDetails) -> None:
+        """Otherwise a prefill worker that fits nobody would sit idle without a word."""
+        prefills = joining.role == "prefill"
+        pools = (
+            [o.pool for o in self._offers.values()] if prefills else [p.workers for p in self.helpers.prefill.values()]
+        )
+        formats = {
+            one.kv_format for pool in pools for one in pool.details.values() if one.card.name == joining.card.name
+        }
+        if formats and joining.kv_format not in formats and joining.role != "encode":
+            log.warning(
+                "Workers of %s cannot hand each other KV, so requests are not split between them: one has %s, "
+                "others %s. Give them the same engine, weights, dtype and block size, and a --disaggregation-mode.",
+                joining.card.name,
+                joining.kv_format or "no KV format",
+                ", ".join(sorted(one or "none" for one in formats)),
+            )
 
     def _new_offer(self, card: ModelCard) -> Offer:
         if card.name in self.discovered_names:
@@ -158,7 +197,7 @@ class Catalog:
         migrator = Migrator(offer.pool, self._migration_limit)
         hits = self.hits.get(offer.card.name) or Hits()
         if spec is None:
-            return TextPipeline(migrator, hits)
+            return TextPipeline(migrator, hits, self._fetcher)
         files = {}
         for name, digest in spec.files.items():
             content = await self._runtime.store.get_blob(digest)
@@ -166,7 +205,8 @@ class Catalog:
                 raise LookupError(f"its {name} is missing from discovery, or damaged. Restart its workers.")
             files[name] = content
         preprocessor = await asyncio.to_thread(Preprocessor, spec, files, offer.pool)
-        return TokenPipeline(preprocessor, migrator, hits)
+        media = Media(spec.media, self._fetcher, self.helpers.encoders) if spec.media else None
+        return TokenPipeline(preprocessor, migrator, hits, self.helpers, media)
 
     def _refresh(self) -> None:
         models: dict[str, list[Offer]] = {}
@@ -174,8 +214,7 @@ class Catalog:
             if offer.pipeline and offer.pool.size:
                 models.setdefault(offer.card.name, []).append(offer)
         self.models = dict(sorted(models.items()))
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changes.announce()
 
 
 def _read_details(instance: Instance) -> WorkerDetails | None:
@@ -187,10 +226,7 @@ def _read_details(instance: Instance) -> WorkerDetails | None:
         if msgspec.convert(card.get("version"), int) > CARD_VERSION:
             problem = f"its model card has version {card['version']}. Upgrade commutator here to use it."
         else:
-            details = msgspec.convert(instance.details, WorkerDetails)
-            if details.role == "aggregated":
-                return details
-            problem = f"this frontend has no use for a {details.role} worker."
+            return msgspec.convert(instance.details, WorkerDetails)
     except msgspec.ValidationError as error:
         problem = f"its model card is damaged: {error}"
     log.warning("Ignoring worker %x: %s", instance.id, problem)

@@ -45,7 +45,8 @@ class Conversations:
                 raise LookupError(f"this version has no parser {name!r}. Upgrade commutator here.")
         for_tools = files.get(TOOLS_TEMPLATE_FILE)
         source, source_for_tools = files[TEMPLATE_FILE].decode(), for_tools.decode() if for_tools else None
-        self.format = ChatFormat(source, source_for_tools, spec.special_tokens, spec.tool_parser)
+        media_kind = spec.media.kind if spec.media else None
+        self.format = ChatFormat(source, source_for_tools, spec.special_tokens, spec.tool_parser, media_kind)
         self._harmony = spec.tool_parser == HARMONY or spec.reasoning_parser == GPT_OSS
         self._reasoning = REASONING_FORMATS.get(spec.reasoning_parser or "")
         self._end_of_reasoning = vocabulary.id_of(self._reasoning.closers[0]) if self._reasoning else None

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from commutator.pipeline.helpers import Preparation
 from commutator.pipeline.pool import WorkerPool
 from commutator.protocol.errors import DEPARTURES, LOST, NOT_STARTED, Fault, RequestError
 from commutator.protocol.messages import TOKEN_BYTES, TextRequest, TokenRequest
@@ -50,6 +51,7 @@ class Migrator:
         prepare_to_resume: Callable[[], bool],
         *,
         begun: bool = False,
+        preparation: Preparation | None = None,
     ) -> None:
         """`read` is called once for each worker tried. `prepare_to_resume` says whether the answer can go on.
 
@@ -63,13 +65,15 @@ class Migrator:
                 needed = 2 if suspicion >= _SUSPECT_AFTER_LOSSES else 1
                 try:
                     async with self._pool.call(
-                        request, decoder, resumed=begun or attempt > 0, min_workers=needed
+                        request, decoder, resumed=begun or attempt > 0, min_workers=needed, preparer=preparation
                     ) as stream:
                         await read(stream)
                     if earlier:
                         self._suspects.pop(_fingerprint(request), None)
                     return
                 except RequestError as error:
+                    if preparation and preparation.may_retry(error):
+                        error.code = NOT_STARTED
                     if error.code not in DEPARTURES:
                         raise
                     if error.code != NOT_STARTED:
@@ -132,7 +136,7 @@ def _generated(request: TokenRequest | TextRequest) -> int:
 def _fingerprint(request: TokenRequest | TextRequest) -> int:
     if isinstance(request, TextRequest):
         return xxh3_64_intdigest(request.body)
-    return xxh3_64_intdigest(request.prompt + request.salt.encode())
+    return xxh3_64_intdigest(b"".join([request.prompt, request.salt.encode(), *(one.digest for one in request.media)]))
 
 
 def _give_up(error: RequestError, reason: str) -> RequestError:

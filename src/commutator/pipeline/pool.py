@@ -8,11 +8,13 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from commutator.model.card import ModelCard, WorkerDetails
+from commutator.pipeline.tasks import Changes
 from commutator.protocol.errors import DEPARTURES, NOT_STARTED, Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import (
@@ -65,6 +67,18 @@ class Hits:
         self.mispredicted_tokens += abs(predicted - cached_tokens)
 
 
+class Preparer(Protocol):
+    """`helpers.Preparation`, which uses pools itself."""
+
+    def needed(self, worker: WorkerDetails) -> bool: ...
+
+    async def send(self, worker: WorkerDetails, ticket: Ticket, send: Callable[[], RemoteStream[Any]]) -> Any: ...
+
+    def arrived(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
 class WorkerPool:
     def __init__(self, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
         self._id = secrets.randbits(63)
@@ -74,7 +88,8 @@ class WorkerPool:
         self._on_change = on_change
         self._connections: dict[int, Connection] = {}
         self._held: dict[Ticket, asyncio.Event] = {}
-        self._joined = asyncio.Event()
+        self._joins = Changes()
+        self.details: dict[int, WorkerDetails] = {}
 
     @property
     def size(self) -> int:
@@ -89,6 +104,7 @@ class WorkerPool:
         *,
         resumed: bool,
         min_workers: int,
+        preparer: Preparer | None = None,
     ) -> AsyncIterator[RemoteStream[T]]:
         """Send the request to the router's choice, and keep its load booked until the block ends.
 
@@ -97,22 +113,41 @@ class WorkerPool:
         if not resumed and len(self._held) >= MAX_HELD_REQUESTS:
             raise RequestError(Fault.OVERLOADED, "Every worker is full, and so is the queue. Try again later.")
         ticket = self._ticket_for(request)
+
+        def on_first_output() -> None:
+            self.router.prefilled(ticket, time.monotonic())
+            if preparer:
+                preparer.arrived()
+
         try:
-            target = await self._route(ticket, resumed, min_workers)
-            request.booking = Booking(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
+            worker = self.details[(await self._route(ticket, resumed, min_workers)).instance]
             # Workers often fail together, and moving to one that is already dead says nothing about the request.
-            with closing(
-                self._connections[target.instance].call(GENERATE, request, decoder, receipt=resumed)
-            ) as outputs:
-                outputs.on_first_output = lambda: self.router.prefilled(ticket, time.monotonic())
+            send = partial(self.sender(ticket), request, decoder, resumed)
+            outputs = await preparer.send(worker, ticket, send) if preparer and preparer.needed(worker) else send()
+            with closing(outputs):
+                outputs.on_first_output = on_first_output
                 yield outputs
         except RequestError as error:
             if error.fault is Fault.OVERLOADED and self.router.refused(ticket, time.monotonic()):
                 error.code = NOT_STARTED
             raise
         finally:
+            if preparer:
+                preparer.release()
             self.router.finish(ticket, time.monotonic())
             self._assign()
+
+    def sender(self, ticket: Ticket) -> Callable[[TokenRequest | TextRequest, Any, bool], RemoteStream[Any]]:
+        """For a ticket that has just been booked. It can be called later, when the worker may be gone."""
+        assert ticket.load is not None
+        target = ticket.load.target
+        connection = self._connections[target.instance]
+
+        def send(request: TokenRequest | TextRequest, decoder: Any, receipt: bool) -> RemoteStream[Any]:
+            request.booking = Booking(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
+            return connection.call(GENERATE, request, decoder, receipt=receipt)
+
+        return send
 
     async def ask(self, method: str, request: object, decoder: msgspec.msgpack.Decoder[T]) -> T:
         """A short call with one output, which any worker can answer."""
@@ -152,17 +187,13 @@ class WorkerPool:
             self._assign()
 
     async def _wait_for_workers(self, count: int) -> None:
-        try:
-            async with asyncio.timeout(WAIT_FOR_WORKER_S):
-                while self.size < count:
-                    await self._joined.wait()
-        except TimeoutError:
+        if not await self._joins.until(lambda: self.size >= count, WAIT_FOR_WORKER_S):
             message = (
                 "Two workers died while they ran this request, so it is not given to the last one."
                 if self.size
                 else f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again."
             )
-            raise RequestError(Fault.UNAVAILABLE, message, code="no_worker") from None
+            raise RequestError(Fault.UNAVAILABLE, message, code="no_worker")
 
     async def _hold(self, ticket: Ticket) -> None:
         released = self._held[ticket] = asyncio.Event()
@@ -182,11 +213,10 @@ class WorkerPool:
     async def use(self, instance: int, details: WorkerDetails, connection: Connection) -> None:
         """Route to a worker until it is gone. Its streams in flight may outlive that."""
         targets = [Target(instance, rank) for rank in range(details.ranks)]
-        self._connections[instance] = connection
+        self._connections[instance], self.details[instance] = connection, details
         for target in targets:
             self.router.add_target(target, details.max_requests)
-        self._joined.set()
-        self._joined = asyncio.Event()
+        self._joins.announce()
         self._assign()
         self._on_change()
         following = [
@@ -198,7 +228,7 @@ class WorkerPool:
         finally:
             for task in following:
                 task.cancel()
-            del self._connections[instance]
+            del self._connections[instance], self.details[instance]
             for target in targets:
                 self.router.remove_target(target)
             if not self._connections:

@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage, Vector
+from commutator.pipeline.media import inline_urls
 from commutator.pipeline.migration import Migrator
 from commutator.pipeline.pool import Hits
 from commutator.protocol.errors import Fault, RequestError
@@ -84,13 +86,15 @@ _EMBEDDINGS = msgspec.msgpack.Decoder(_Embeddings)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, migrator: Migrator, hits: Hits) -> None:
+    def __init__(self, migrator: Migrator, hits: Hits, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
         self._hits = hits
         self._migrator = migrator
 
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
+        await inline_urls(request, self._fetcher)
         # Templates put the tools before the messages.
-        return self._prepare("chat", request, request_id, [request.body.get("tools"), request.messages], 1)
+        return self._prepare("chat", request, request_id, [request.body.get("tools"), request.body["messages"]], 1)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
         prompts = request.prompts()

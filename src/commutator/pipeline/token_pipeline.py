@@ -2,27 +2,28 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import msgspec
 
 from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.parsing.parser import Parser
 from commutator.pipeline.conversation import Turn
+from commutator.pipeline.encoders import Attachment
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
+from commutator.pipeline.helpers import Helpers, Preparation
+from commutator.pipeline.media import Media, Prompt
 from commutator.pipeline.migration import Migrator
 from commutator.pipeline.pool import Hits
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
-from commutator.protocol.errors import first_error_only, invalid, unsupported
+from commutator.pipeline.tasks import all_of
+from commutator.protocol.errors import invalid, unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 from commutator.runtime.stream import RemoteStream
-
-T = TypeVar("T")
 
 _OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 # Of one request, so that a long list does not fill the queue that all requests share.
@@ -35,11 +36,16 @@ class _Choice:
     vocabulary: Vocabulary
     wrap: Callable[[Sink], Sink] | None = None
     free_until: int | None = None
+    attachments: tuple[Attachment, ...] = ()
     reasoning_tokens: int = 0
 
 
 class TokenPipeline(Pipeline):
-    def __init__(self, preprocessor: Preprocessor, migrator: Migrator, hits: Hits) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, migrator: Migrator, hits: Hits, helpers: Helpers, media: Media | None
+    ) -> None:
+        self._helpers = helpers
+        self._media = media
         self._hits = hits
         self._preprocessor = preprocessor
         self._prompts = preprocessor.prompts
@@ -49,8 +55,10 @@ class TokenPipeline(Pipeline):
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
         request.refuse({"echo": (False,)}, "it is for /v1/completions")
         turn, prompt = await self._render(request)
-        self._prompts.check_length(prompt, "messages")
-        requests = self._preprocessor.token_requests(request, prompt, turn.schema, request_id)
+        self._prompts.check_length(prompt.tokens, "messages")
+        requests = self._preprocessor.token_requests(request, prompt.tokens, turn.schema, request_id)
+        for one in requests:
+            one.media = prompt.spans
         vocabulary, wrap = self._prompts.vocabulary, None
         if syntax := turn.syntax:
             special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
@@ -63,17 +71,19 @@ class TokenPipeline(Pipeline):
                 several = request.parallel_tool_calls is not False
                 return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
-        return self._generation([_Choice(one, vocabulary, wrap, turn.free_until) for one in requests], request.n)
+        choices = [_Choice(one, vocabulary, wrap, turn.free_until, prompt.attachments) for one in requests]
+        return self._generation(choices, request.n)
 
     async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
-        return len((await self._render(request))[1]) // TOKEN_BYTES
+        return len((await self._render(request))[1].tokens) // TOKEN_BYTES
 
-    async def _render(self, request: ChatRequest) -> tuple[Turn, bytes]:
+    async def _render(self, request: ChatRequest) -> tuple[Turn, Prompt]:
         if self._preprocessor.conversations is None:
             raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
         turn = self._preprocessor.conversations.plan(request)
         # The template prints the special tokens that it wants.
-        return turn, await self._prompts.tokenize(turn.text, "messages", add_special_tokens=False)
+        tokens = await self._prompts.tokenize(turn.text, "messages", add_special_tokens=False)
+        return turn, await self._media.expand(request, tokens) if self._media else Prompt(tokens)
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
         if request.echo and request.logprob_alternatives is not None:
@@ -106,7 +116,7 @@ class TokenPipeline(Pipeline):
                 output = await self._migrator.last_output(sent, _OUTPUTS)
             return array("f", output.embedding or b"")
 
-        vectors = await _all(embed(*numbered) for numbered in enumerate(prompts))
+        vectors = await all_of(embed(*numbered) for numbered in enumerate(prompts))
         return vectors, sum(map(len, prompts)) // TOKEN_BYTES
 
     def _generation(self, choices: list[_Choice], each_prompt: int | None) -> Generation:
@@ -117,7 +127,7 @@ class TokenPipeline(Pipeline):
             if len(choices) == 1:
                 decoders = [await self._run_choice(0, choices[0], sink)]
             else:
-                decoders = await _all(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
+                decoders = await all_of(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
             return Usage(
                 prompt_tokens,
                 completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
@@ -133,17 +143,20 @@ class TokenPipeline(Pipeline):
         decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
         if isinstance(sink, Parsing):
             sink.decoder = decoder
-        if choice.free_until is None or await self._reason(request, choice.free_until, decoder, sink):
-            await self._stream(request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
+        if choice.free_until is None or await self._reason(choice, choice.free_until, decoder, sink):
+            await self._stream(choice, request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
         if request.booking and decoder.cached_tokens is not None and not request.generated:
             self._hits.add(request.booking, request.prompt_length, decoder.cached_tokens)
+        if request.handoff and not request.generated:
+            decoder.cached_tokens = max(decoder.cached_tokens or 0, request.handoff.cached_tokens)
         choice.reasoning_tokens = sink.reasoning_tokens if isinstance(sink, Parsing) else 0
         return decoder
 
-    async def _reason(self, request: TokenRequest, last: int, decoder: ChoiceDecoder, sink: Sink) -> bool:
+    async def _reason(self, choice: _Choice, last: int, decoder: ChoiceDecoder, sink: Sink) -> bool:
         """A request of its own with no schema, which works on any engine. True if the answer is still to come."""
+        request = choice.request
         stopping = msgspec.structs.replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, last))
 
         def push(output: TokenOutput) -> bool:
@@ -157,12 +170,13 @@ class TokenPipeline(Pipeline):
         # Changed in place, because the response's headers tell of this very request.
         bound = request.stopping, request.json_schema
         request.stopping, request.json_schema = stopping, None
-        await self._stream(request, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
+        await self._stream(choice, request, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
         request.stopping, request.json_schema = bound
         return not decoder.finished and last in decoder.token_ids[-1:]
 
     async def _stream(
         self,
+        choice: _Choice,
         request: TokenRequest,
         decoder: ChoiceDecoder,
         push: Callable[[TokenOutput], bool],
@@ -180,11 +194,5 @@ class TokenPipeline(Pipeline):
             request.generated = decoder.token_ids[start:].tobytes()
             return True
 
-        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume, begun=start > 0)
-
-
-async def _all(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    with first_error_only():
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(step) for step in steps]
-    return [task.result() for task in tasks]
+        preparation = Preparation(self._helpers, request, choice.attachments)
+        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume, begun=start > 0, preparation=preparation)

@@ -42,6 +42,15 @@ class Engine(ABC, Generic[RequestT, OutputT]):
     tasks: tuple[Task, ...] = ("chat", "completions")
     # True for a server that someone else runs: when it dies, `start` is called again to wait for it.
     comes_back = False
+    takes_embeddings = False
+    # Set if it can give or take a handoff. It does so only with engines whose layout is the same.
+    kv_layout: str | None = None
+    # It cannot answer without a handoff.
+    needs_prefill = False
+
+    def used_blocks(self) -> tuple[int, int] | None:
+        """The KV blocks that requests hold now, and all there are, if the engine can tell."""
+        return None
 
     async def start(self) -> None:
         """Returns when the engine can take requests, and `limits` holds."""

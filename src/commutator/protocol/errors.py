@@ -31,6 +31,7 @@ NOT_STARTED = "not_started"
 LEFT = "worker_left"
 LOST = "worker_lost"
 DEPARTURES = (NOT_STARTED, LEFT, LOST)
+TRANSFER_FAILED = "transfer_failed"
 
 
 class RequestError(Exception):

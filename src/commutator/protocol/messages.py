@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,15 +11,20 @@ TokenIds: TypeAlias = "array[int]"
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 Task: TypeAlias = Literal["chat", "completions", "embeddings"]
+MediaKind: TypeAlias = Literal["image", "audio"]
+Role: TypeAlias = Literal["aggregated", "prefill", "decode", "encode"]
 
 TOKEN_BYTES = 4
 TEXT_BLOCK_SIZE = 32
+# How long a worker keeps KV or embeddings for another to read.
+HOLD_S = 30.0
 
 # The methods that a worker serves.
 GENERATE = "generate"
 KV_EVENTS = "kv_events"
 LOADS = "loads"
 TOKENIZE = "tokenize"
+ENCODE = "encode"
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -66,6 +71,29 @@ class MediaSpan(Struct, frozen=True):
     offset: int
     length: int
     digest: bytes
+
+
+class EncodeRequest(Struct):
+    digest: bytes
+    # None asks whether the file is known already.
+    content: bytes | None = None
+    low_detail: bool = False
+    lend: bool = False
+
+
+class Encoded(Struct):
+    """The packed tokens that stand for a file and, if they were asked for, a ticket for its embeddings."""
+
+    tokens: bytes
+    ticket: dict[str, Any] | None = None
+
+
+class Handoff(Struct):
+    """From a prefill worker: where the KV of a request's leading tokens can be had. `details` are the engine's own."""
+
+    tokens: int
+    details: dict[str, Any]
+    cached_tokens: int = 0
 
 
 class Booking(Struct, frozen=True, gc=False):
@@ -124,6 +152,11 @@ class TokenRequest(Struct, omit_defaults=True):
     json_schema: str | None = None
     salt: str = ""
     media: tuple[MediaSpan, ...] = ()
+    # A transfer ticket for each of `media`.
+    embeddings: tuple[dict[str, Any], ...] = ()
+    # Asks for a handoff in place of an answer. It holds until the stream is closed, or for HOLD_S.
+    prefill_only: bool = False
+    handoff: Handoff | None = None
     booking: Booking | None = None
 
     @property
@@ -158,6 +191,9 @@ class TokenOutput(Struct, omit_defaults=True, gc=False):
     cached_tokens: int | None = None
     # The one output of an engine whose task is embeddings: little-endian float32.
     embedding: bytes | None = None
+    handoff: Handoff | None = None
+    # Prompt tokens whose KV came from a prefill worker; on the same output as `cached_tokens`.
+    received_tokens: int = 0
 
 
 class TokenizeRequest(Struct):

@@ -1,5 +1,6 @@
 """OpenAI's requests, validated. Unknown fields are accepted; null means the same as absent."""
 
+import itertools
 import re
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -9,6 +10,7 @@ from msgspec import Meta, Struct
 from commutator.protocol.errors import invalid, unsupported
 
 ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions", "embeddings": "/v1/embeddings"}
+MEDIA_PARTS = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
 MAX_STOPS = 64
@@ -226,17 +228,28 @@ def _split(prompts: _Prompts, param: str) -> list[str | list[int]]:
     return [token_ids]
 
 
-def text_of(content: Any) -> str:
-    """A message's content: text, a list of text parts, or null."""
+def text_of(content: Any, media_kind: str | None = None, marker: str = "") -> str:
+    """A message's content: text, a list of parts, or null. Each part of `media_kind` becomes `marker`."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         raise invalid("A message's `content` must be text or a list of parts.", "messages")
     # A refusal is how OpenAI's own answers can come back as history.
-    texts = [part.get(part.get("type")) if part.get("type") in ("text", "refusal") else part for part in content]
-    for text in texts:
-        if isinstance(text, dict):
-            raise unsupported("messages", f"this model takes only `text` parts, not {text.get('type')!r}")
-        if not isinstance(text, str):
-            raise invalid("A `text` part must have a `text` string.", "messages")
-    return "\n".join(texts)
+    texts = []
+    for part in content:
+        kind = part.get("type")
+        if kind in ("text", "refusal"):
+            if not isinstance(part.get(kind), str):
+                raise invalid("A `text` part must have a `text` string.", "messages")
+            texts.append(part[kind])
+        elif media_kind and MEDIA_PARTS.get(str(kind)) == media_kind:
+            texts.append(marker)
+        else:
+            taken = f"text and {media_kind}" if media_kind else "`text`"
+            raise unsupported("messages", f"here this model takes only {taken} parts, not {kind!r}")
+    text = "\n".join(texts)
+    if media_kind and marker in text:
+        # The lines between text parts are ours. A template decides what goes around media.
+        runs = itertools.groupby(texts, marker.__eq__)
+        return "".join(("" if is_media else "\n").join(run) for is_media, run in runs)
+    return text

@@ -27,6 +27,10 @@ class CostModel:
         self._decode_s, self._requests, self._context_tokens, self._prompt_tokens = 4.0, 1.0, 1000.0, 1000.0
         self._answers = 1
 
+    @property
+    def token_s(self) -> float:
+        return self._prefill_s / self._prefill_tokens
+
     def prefilled(self, new_tokens: int, took_s: float) -> None:
         self._prefill_tokens += new_tokens - self._prefill_tokens / _MEMORY
         self._prefill_s += took_s - self._prefill_s / _MEMORY

@@ -20,6 +20,12 @@ class Ticket:
     waits: bool = field(default=False, init=False)
     # Set with the first output: its time, and the context that the target held then.
     decoding: tuple[float, int] | None = field(default=None, init=False)
+    # A prefill worker computes its new tokens.
+    remote: bool = field(default=False, init=False)
+
+    @property
+    def queued_tokens(self) -> int:
+        return 0 if self.remote else self.new_tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -58,13 +64,18 @@ class Load:
         """Of our own requests. A router that waited for another's to end would always hear of the free place last."""
         return self.max_requests is not None and self.own.requests >= self.max_requests
 
+    def prefill_elsewhere(self, ticket: Ticket, remote: bool) -> None:
+        self.own.queued_tokens -= ticket.queued_tokens
+        ticket.remote = remote
+        self.own.queued_tokens += ticket.queued_tokens
+
     def expected_overlap(self, hashes: list[int], cached_blocks: int) -> int:
         """A prefix that is being computed here counts as cached, though no event has said so yet."""
         overlap = cached_blocks
         for ticket in self.prefilling:
             other = ticket.hashes
             shortest = min(len(hashes), len(other))
-            if overlap < shortest and hashes[overlap] == other[overlap]:
+            if overlap < shortest and hashes[overlap] == other[overlap] and not ticket.remote:
                 overlap = _common_prefix(hashes, other, overlap, shortest)
         return overlap
 

@@ -31,7 +31,7 @@ class Router:
         self.block_size = block_size
         self.index = PrefixIndex()
         self.loads: dict[Target, Load] = {}
-        self._costs = CostModel()
+        self.costs = CostModel()
         self._random = Random(seed)
         self._held: OrderedDict[Ticket, None] = OrderedDict()
         self._choices = 0
@@ -59,7 +59,7 @@ class Router:
         assigned = []
         while self._held and (loads := self._candidates(now_s)):
             ticket, _ = self._held.popitem(last=False)
-            self._book(ticket, *self.choose(ticket, loads, now_s), now_s)
+            self.book(ticket, *self.choose(ticket, loads, now_s), now_s)
             assigned.append(ticket)
         return assigned
 
@@ -67,13 +67,13 @@ class Router:
         """The request's first output has arrived."""
         load = ticket.load
         if load and ticket in load.prefilling:
-            if ticket.new_tokens >= LEAST_TIMED_TOKENS:
+            if ticket.queued_tokens >= LEAST_TIMED_TOKENS:
                 if not ticket.waits:
-                    self._costs.prefilled(ticket.new_tokens, now_s - load.queue_started_s)
+                    self.costs.prefilled(ticket.new_tokens, now_s - load.queue_started_s)
                 load.queue_started_s = now_s
             ticket.decoding = (now_s, load.context_tokens)
             load.prefilling.remove(ticket)
-            load.own.prefilled(ticket.new_tokens)
+            load.own.prefilled(ticket.queued_tokens)
 
     def refused(self, ticket: Ticket, now_s: float) -> bool:
         """Its target is overloaded. Returns whether it is worth sending to another."""
@@ -89,10 +89,10 @@ class Router:
             if ticket.decoding:
                 since_s, context_tokens = ticket.decoding
                 context = (context_tokens + load.context_tokens) / 2
-                self._costs.answered(ticket.prompt_tokens, now_s - since_s, load.requests, context)
+                self.costs.answered(ticket.prompt_tokens, now_s - since_s, load.requests, context)
             else:
                 load.prefilling.remove(ticket)
-                load.own.prefilled(ticket.new_tokens)
+                load.own.prefilled(ticket.queued_tokens)
             load.own.ended(ticket.prompt_tokens)
             ticket.load = ticket.decoding = None
 
@@ -109,8 +109,11 @@ class Router:
                 chosen = self._random.choice(loads)
         return chosen, ticket.prompt_tokens
 
+    def rested(self, now_s: float) -> list[Load]:
+        return [load for load in self.loads.values() if load.resting_until_s <= now_s] or list(self.loads.values())
+
     def _candidates(self, now_s: float) -> list[Load]:
-        loads = [load for load in self.loads.values() if load.resting_until_s <= now_s] or list(self.loads.values())
+        loads = self.rested(now_s)
         if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED) and all(load.full for load in loads):
             # Waiting here, a request can take the first place that comes free anywhere.
             return []
@@ -124,12 +127,13 @@ class Router:
         for load in loads:
             overlap = min(most, load.expected_overlap(ticket.hashes, cached.get(load.target, 0)))
             options.append((load, ticket.prompt_tokens - overlap * self.block_size))
-        return min(options, key=lambda option: (self._costs.cost_s(option[0], option[1], now_s), option[0].last_choice))
+        return min(options, key=lambda option: (self.costs.cost_s(option[0], option[1], now_s), option[0].last_choice))
 
-    def _book(self, ticket: Ticket, load: Load, new_tokens: int, now_s: float) -> None:
+    def book(self, ticket: Ticket, load: Load, new_tokens: int, now_s: float) -> None:
         self._choices += 1
         ticket.load = load
         ticket.new_tokens = new_tokens
+        ticket.remote = False
         ticket.waits = load.max_requests is not None and load.requests >= load.max_requests
         if not load.waiting:
             load.queue_started_s = now_s

@@ -89,7 +89,7 @@ class RemoteStream(Generic[T]):
         if consume is None:
             self._backlog.append(item)
             if len(self._backlog) > _MAX_BUFFERED_ITEMS:
-                self._fail(RequestError(Fault.INTERNAL, "The worker sent more than this stream had room for."))
+                self.fail(RequestError(Fault.INTERNAL, "The worker sent more than this stream had room for."))
             return
         if self.on_first_output:
             self.on_first_output()
@@ -103,16 +103,16 @@ class RemoteStream(Generic[T]):
                 self._consume = None
                 self._wake()
         except msgspec.DecodeError as error:
-            self._fail(RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}"))
+            self.fail(RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}"))
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
     def end(self, error: Exception | None) -> None:
         self._ended = True
         self._error = error
         self._wake()
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
         self.close()
         self.end(error)
 

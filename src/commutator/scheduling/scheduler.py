@@ -51,12 +51,6 @@ class Step(Generic[SequenceT]):
     fetches: list[Chunk[SequenceT]] = field(default_factory=list)
 
 
-@dataclass(eq=False, frozen=True)
-class Pin:
-    blocks: list[int]
-    expires_s: float
-
-
 class Scheduler(Generic[SequenceT]):
     def __init__(self, *, blocks: int, block_size: int, max_sequences: int, max_step_tokens: int) -> None:
         self.pool = BlockPool(blocks)
@@ -68,7 +62,6 @@ class Scheduler(Generic[SequenceT]):
         # Oldest first.
         self._running: dict[SequenceT, None] = {}
         self._receiving: set[SequenceT] = set()
-        self._pins: set[Pin] = set()
 
     @property
     def capacity_tokens(self) -> int:
@@ -139,21 +132,9 @@ class Scheduler(Generic[SequenceT]):
             if succeeded:
                 sequence.computed = fetch.end
 
-    def pin(self, sequence: SequenceT, expires_s: float) -> Pin:
-        """Keep a sequence's blocks past its end, for another worker to read."""
-        pin = Pin(list(sequence.blocks), expires_s)
-        self.pool.take(pin.blocks, 0)
-        self._pins.add(pin)
-        return pin
-
-    def unpin(self, pin: Pin) -> None:
-        if pin in self._pins:
-            self._pins.remove(pin)
-            self.pool.release(pin.blocks)
-
-    def expire_pins(self, now_s: float) -> None:
-        for pin in [pin for pin in self._pins if pin.expires_s <= now_s]:
-            self.unpin(pin)
+    def pin(self, sequence: SequenceT) -> list[int]:
+        """Keep a sequence's blocks past its end, for another worker to read. Release them in the pool."""
+        return self.pool.take(sequence.blocks, 0) or []
 
     def _admit(self, sequence: SequenceT) -> bool:
         if len(self._running) + len(self._receiving) >= self.max_sequences:

@@ -4,14 +4,15 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from commutator.protocol.messages import KvEvents
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router
-from commutator.scheduling.scheduler import Scheduler, Sequence
+from commutator.router.split import SplitMode, Splitter
+from commutator.scheduling.scheduler import Chunk, Scheduler, Sequence
 from commutator.scheduling.timing import Timing
 from commutator.simulation.trace import TraceRequest, block_hashes
 
@@ -25,6 +26,9 @@ class Cluster:
     max_step_tokens: int = 8192
     timing: Timing = field(default_factory=Timing)
     event_delay_s: float = 0.0
+    prefill_workers: int = 0
+    # To move one token's KV: 128 KiB at 25 GB/s.
+    transfer_token_s: float = 5e-6
 
     def fits(self, request: TraceRequest) -> bool:
         return request.input_length + max(1, request.output_length) <= self.blocks * self.block_size
@@ -39,10 +43,16 @@ class Run(Sequence):
     arrived_s: float
     first_token_s: float = math.inf
     ended_s: float = math.inf
+    # Of a prefill: the request that it is for, and that one's decode worker.
+    owner: "tuple[Run, _Worker] | None" = None
+    # Of a request that was split: who holds which blocks for it, and since when.
+    loan: "tuple[_Worker, list[int], float] | None" = None
+    prefill_cached_tokens: int | None = None
 
 
 class _Worker:
-    def __init__(self, number: int, cluster: Cluster) -> None:
+    def __init__(self, number: int, cluster: Cluster, router: Router) -> None:
+        self.router = router
         self.target = Target(number)
         self.scheduler: Scheduler[Run] = Scheduler(
             blocks=cluster.blocks,
@@ -56,20 +66,26 @@ class _Worker:
         self.stretch: tuple[float, float, int] | None = None
         # Numbers the event that will wake it. Earlier ones are void.
         self.alarm = 0
+        self.arrivals: list[Chunk[Run]] = []
 
 
 class Replay:
-    def __init__(self, cluster: Cluster, router: Router) -> None:
+    def __init__(self, cluster: Cluster, router: Router, split: SplitMode | None = None) -> None:
+        """Without `split`, the cluster's prefill workers are ordinary ones."""
         self._cluster = cluster
         self._router = router
-        self._workers = [_Worker(number, cluster) for number in range(cluster.workers)]
+        self._split = split
+        self._prefill_router = Router(router.mode, cluster.block_size, 0)
+        self._splitter = Splitter(self._prefill_router)
+        routers = [router] * cluster.workers + [self._prefill_router if split else router] * cluster.prefill_workers
+        self._workers = [_Worker(number, cluster, its_router) for number, its_router in enumerate(routers)]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count(1)
         self._now_s = 0.0
         self._held: dict[Ticket, Run] = {}
         for worker in self._workers:
-            router.add_target(worker.target, cluster.max_sequences)
-            router.index.apply(worker.target, KvEvents(0, 0, reset=True))
+            worker.router.add_target(worker.target, cluster.max_sequences)
+            worker.router.index.apply(worker.target, KvEvents(0, 0, reset=True))
 
     def run(self, trace: list[TraceRequest], speedup: float, on_progress: Callable[[int], object] = int) -> list[Run]:
         runs = []
@@ -110,14 +126,36 @@ class Replay:
         for ticket in self._router.assign(self._now_s):
             assert ticket.load is not None
             worker = self._workers[ticket.load.target.instance]
-            worker.scheduler.add(self._held.pop(ticket))
-            if worker.stretch:
-                start_s, step_s, steps = worker.stretch
-                self._coast(worker, start_s, step_s, min(steps, math.ceil((self._now_s - start_s) / step_s)))
-            elif not worker.busy:
-                worker.busy = True
-                # Not at once, so that requests which arrive together share a step.
-                self._at(self._now_s + 1e-9, self._step, worker)
+            run = self._held.pop(ticket)
+            if self._split and (errand := self._splitter.split(ticket, self._split, self._now_s)):
+                assert errand.load is not None
+                run = replace(run, max_length=run.length + 1, hashes=errand.hashes, ticket=errand, owner=(run, worker))
+                worker = self._workers[errand.load.target.instance]
+            worker.scheduler.add(run)
+            self._wake(worker)
+
+    def _wake(self, worker: _Worker) -> None:
+        if worker.stretch:
+            start_s, step_s, steps = worker.stretch
+            self._coast(worker, start_s, step_s, min(steps, math.ceil((self._now_s - start_s) / step_s)))
+        elif not worker.busy:
+            worker.busy = True
+            # Not at once, so that requests which arrive together share a step.
+            self._at(self._now_s + 1e-9, self._step, worker)
+
+    def _hand_off(self, prefill: Run, lender: _Worker, run: Run, worker: _Worker) -> None:
+        run.loan = (lender, lender.scheduler.pin(prefill), self._now_s)
+        run.remote_tokens, run.prefill_cached_tokens = run.length, prefill.cached_tokens
+        worker.scheduler.add(run)
+        self._wake(worker)
+
+    def _receive(self, worker: _Worker, fetch: Chunk[Run]) -> None:
+        if worker.stretch:
+            # The steps being skipped are those of the sequences that ran before this one.
+            worker.arrivals.append(fetch)
+        else:
+            worker.scheduler.received(fetch, succeeded=True)
+        self._wake(worker)
 
     def _step(self, worker: _Worker) -> None:
         scheduler, timing = worker.scheduler, self._cluster.timing
@@ -125,6 +163,9 @@ class Replay:
             self._coast(worker, self._now_s, timing.decode_ms(scheduler.pool) / 1000, steps)
             return
         step = scheduler.plan()
+        for fetch in step.fetches:
+            took_s = (fetch.end - fetch.start) * self._cluster.transfer_token_s
+            self._at(self._now_s + took_s, self._receive, worker, fetch)
         worker.busy = bool(step.chunks)
         if step.chunks:
             news = [
@@ -143,6 +184,8 @@ class Replay:
         if worker.stretch and alarm == worker.alarm:
             worker.scheduler.skip(worker.stretch[2])
             worker.stretch = None
+            while worker.arrivals:
+                worker.scheduler.received(worker.arrivals.pop(), succeeded=True)
             self._step(worker)
 
     def _end_step(self, worker: _Worker, news: list[Run]) -> None:
@@ -157,15 +200,23 @@ class Replay:
         for run in news:
             if run.first_token_s == math.inf:
                 run.first_token_s = self._now_s
-                self._router.prefilled(run.ticket, self._now_s)
+                worker.router.prefilled(run.ticket, self._now_s)
+                if run.owner:
+                    self._hand_off(run, worker, *run.owner)
+                elif run.loan:
+                    lender, blocks, since_s = run.loan
+                    lender.scheduler.pool.release(blocks)
+                    self._wake(lender)
+                    self._splitter.moved(run.ticket.new_tokens, self._now_s - since_s)
+                    run.loan = None
             if run.length == run.max_length:
                 run.ended_s = self._now_s
                 worker.scheduler.finish(run)
-                self._router.finish(run.ticket, self._now_s)
+                worker.router.finish(run.ticket, self._now_s)
                 run.hashes, run.ticket.hashes = [], []
         if self._held and news:
             self._assign()
         self._step(worker)
 
     def _deliver(self, worker: _Worker, events: KvEvents) -> None:
-        self._router.index.apply(worker.target, events)
+        worker.router.index.apply(worker.target, events)

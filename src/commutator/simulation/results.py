@@ -38,7 +38,9 @@ def measure(runs: list[Run], goals: Goals) -> tuple[dict[str, float], Latencies]
         "mean_ttft_ms": fmean(ttfts),
         "p99_ttft_ms": latencies.ttft_ms[math.ceil(0.99 * len(ttfts)) - 1],
         "mean_itl_ms": fmean(latencies.itl_ms or [0]),
-        "reuse": sum(run.cached_tokens or 0 for run in answered) / sum(run.request.input_length for run in answered),
+        "reuse": sum(max(run.cached_tokens or 0, run.prefill_cached_tokens or 0) for run in answered)
+        / sum(run.request.input_length for run in answered),
+        "split": sum(run.prefill_cached_tokens is not None for run in answered) / len(answered),
         "good": good / len(runs),
         "requests": len(runs),
         "refused": len(runs) - len(answered),

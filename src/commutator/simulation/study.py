@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from commutator.protocol.errors import SetupError
+from commutator.router.split import SplitMode
 from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import make_router
 from commutator.simulation.cluster import Cluster, Replay
@@ -44,13 +45,19 @@ class Finding:
 
 
 def study_mode(study: Study, mode: str, on_progress: Callable[[float], object] = float) -> Finding:
-    """`on_progress` gets the number of replays so far, with a fraction for the one under way."""
+    """`on_progress` gets the number of replays so far, with a fraction for the one under way.
+
+    `mode` is a router's, and for a split cluster then `+` and a SplitMode.
+    """
+    mode, _, split = mode.partition("+")
     good: dict[float, float] = {}
 
     def replay(speedup: float) -> tuple[dict[str, float], Latencies]:
         router = make_router(mode, study.cluster.block_size, study.seed)
         trace, rest = study.traffic(speedup)
-        runs = Replay(study.cluster, router).run(trace, rest, lambda done: on_progress(len(good) + done / len(trace)))
+        runs = Replay(study.cluster, router, SplitMode(split) if split else None).run(
+            trace, rest, lambda done: on_progress(len(good) + done / len(trace))
+        )
         summary, latencies = measure(runs, study.goals)
         good[speedup] = summary["good"]
         return summary, latencies

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from commutator.transfer import nixl_way, ways
+from commutator.transfer import cuda_way, nixl_way, ways
 from commutator.transfer.messages import (
     SILENCE_S,
     TICKET_VERSION,
@@ -32,9 +32,9 @@ async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
     if parsed.version > TICKET_VERSION:
         raise ValueError(f"This ticket has version {parsed.version}. Upgrade commutator here to use it.")
     region = Region(memory, writable=not writes)
-    if not 0 <= offset <= parsed.bytes - len(region.view):
-        raise ValueError(f"{len(region.view)} bytes from offset {offset} do not fit in the {parsed.bytes} on offer.")
-    attempt = _Attempt(parsed, region, Claim(parsed.key, writes, offset, len(region.view)))
+    if not 0 <= offset <= parsed.bytes - region.size:
+        raise ValueError(f"{region.size} bytes from offset {offset} do not fit in the {parsed.bytes} on offer.")
+    attempt = _Attempt(parsed, region, Claim(parsed.key, writes, offset, region.size))
     moving = asyncio.get_running_loop().run_in_executor(None, attempt.run)
     try:
         return await asyncio.shield(moving)
@@ -86,9 +86,10 @@ class _Attempt:
         return link
 
     def _move(self, link: socket.socket) -> str:
-        claim, view = self._claim, self._region.view
+        claim, region = self._claim, self._region
         on_this_host = link.family == socket.AF_UNIX
         claim.nixl = not on_this_host and nixl_way.installed()
+        claim.cuda = cuda_way.usable(link, region)
         if claim.nixl:
             # The owner may have to start its agent first.
             link.settimeout(6 * SILENCE_S)
@@ -97,14 +98,18 @@ class _Attempt:
         if verdict.refusal:
             raise ConnectionError(verdict.refusal)
         if verdict.nixl:
-            nixl_way.move(verdict.nixl, view, writes=claim.writes, check_link=lambda: _check_open(link))
+            way = "nixl"
+            nixl_way.move(verdict.nixl, region.view, writes=claim.writes, check_link=lambda: _check_open(link))
+        elif verdict.cuda and (cuda_way.send if claim.writes else cuda_way.receive)(link, region):
+            way = "cuda-ipc"
         else:
-            (ways.send if claim.writes else ways.receive)(link, view)
+            way = "shared-memory" if on_this_host else "tcp"
+            (ways.send if claim.writes else ways.receive)(link, region.view)
         link.sendall(b".")
         ways.wait_for_signal(link)
         if not claim.writes:
-            self._region.commit()
-        return "nixl" if verdict.nixl else "shared-memory" if on_this_host else "tcp"
+            region.commit()
+        return way
 
 
 def _check_open(link: socket.socket) -> None:

@@ -36,6 +36,7 @@ class Claim(Struct):
     offset: _Count
     bytes: _Count
     nixl: bool = False
+    cuda: bool = False
 
 
 class NixlTarget(Struct):
@@ -46,6 +47,7 @@ class NixlTarget(Struct):
 class Verdict(Struct):
     refusal: str | None = None
     nixl: NixlTarget | None = None
+    cuda: bool = False
 
 
 def send_message(link: socket.socket, message: Struct) -> None:

@@ -13,9 +13,9 @@ from typing import Any, Self
 
 import msgspec
 
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import TRANSFER_FAILED, Fault, RequestError
 from commutator.runtime.network import Listening, listen
-from commutator.transfer import nixl_way, ways
+from commutator.transfer import cuda_way, nixl_way, ways
 from commutator.transfer.messages import (
     SILENCE_S,
     TICKET_VERSION,
@@ -25,7 +25,7 @@ from commutator.transfer.messages import (
     receive_message,
     send_message,
 )
-from commutator.transfer.region import Region
+from commutator.transfer.region import Deferred, Region
 
 _RETRY_ACCEPT_S = 0.1
 _MAX_LINKS = 256
@@ -33,15 +33,17 @@ _NIXL_SILENCE_S = 120.0
 
 
 def failed(cause: str) -> RequestError:
-    return RequestError(Fault.UNAVAILABLE, f"The transfer failed: {cause}.", code="transfer_failed")
+    return RequestError(Fault.UNAVAILABLE, f"The transfer failed: {cause}.", code=TRANSFER_FAILED)
 
 
 class Offer:
     """Get one from `Runtime.offer`. Leave the memory alone until `wait` has returned or the offer is closed."""
 
-    def __init__(self, region: Region, writable: bool, ticket: Ticket, on_close: Callable[[], object]) -> None:
+    def __init__(
+        self, region: Region | Deferred, writable: bool, ticket: Ticket, on_close: Callable[[], object]
+    ) -> None:
         self.ticket: dict[str, Any] = msgspec.to_builtins(ticket)
-        self._region: Region | None = region
+        self._region: Region | Deferred | None = region
         self._writable = writable
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
@@ -97,20 +99,22 @@ class Offer:
             refusal = "the offer was closed"
         elif claim.writes != self._writable:
             refusal = f"the offer is for {'writing' if self._writable else 'reading'} only"
-        elif claim.offset + claim.bytes > len(region.view):
-            refusal = f"the offer holds only {len(region.view)} bytes"
+        elif claim.offset + claim.bytes > region.size:
+            refusal = f"the offer holds only {region.size} bytes"
         if region is None or refusal:
             send_message(link, Verdict(refusal))
             raise ConnectionError(refusal)
-        view = region.view[claim.offset : claim.offset + claim.bytes]
-        if claim.nixl and view and nixl_way.installed():
-            with nixl_way.exposed(view) as target:
+        region = region.part(claim.offset, claim.bytes)
+        if claim.nixl and region.size and nixl_way.installed():
+            with nixl_way.exposed(region.view) as target:
                 send_message(link, Verdict(nixl=target))
                 link.settimeout(_NIXL_SILENCE_S)
                 ways.wait_for_signal(link)
         else:
-            send_message(link, Verdict())
-            (ways.receive if claim.writes else ways.send)(link, view)
+            cuda = claim.cuda and cuda_way.usable(link, region)
+            send_message(link, Verdict(cuda=cuda))
+            if not (cuda and (cuda_way.receive if claim.writes else cuda_way.send)(link, region)):
+                (ways.receive if claim.writes else ways.send)(link, region.view)
             ways.wait_for_signal(link)
         if claim.writes:
             region.commit()
@@ -135,10 +139,11 @@ class Offers:
             threading.Thread(target=self._accept, args=(listener,), name="transfers", daemon=True).start()
 
     def add(self, source: Any, writable: bool, expires_s: float) -> Offer:
-        region, key = Region(source, writable=writable), secrets.token_hex(16)
+        region = source if isinstance(source, Deferred) else Region(source, writable=writable)
+        key = secrets.token_hex(16)
         port = self._listeners[0].getsockname()[1]
         ticket = Ticket(
-            TICKET_VERSION, self._host, port, self._socket_name, key, len(region.view), region.dtype, region.shape
+            TICKET_VERSION, self._host, port, self._socket_name, key, region.size, region.dtype, region.shape
         )
 
         def forget() -> None:

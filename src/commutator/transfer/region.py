@@ -1,49 +1,81 @@
 """The bytes of a tensor, an array or a buffer, whatever their type."""
 
 import ctypes
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 
 class Region:
-    """Keeps its source alive. A tensor on a GPU is staged in host memory."""
+    """Keeps its source alive. A tensor on a GPU is staged in host memory when its `view` is first used."""
 
     def __init__(self, source: Any, *, writable: bool) -> None:
-        self._source = self._host = source
+        self._source = source
+        self.gpu: int | None = None
         if hasattr(source, "data_ptr"):
             _require(source.is_contiguous(), "contiguous. Call `.contiguous()` first")
-            if source.device.type != "cpu":
-                self._host = source.detach().cpu()
-            self.view = _view_at(self._host.data_ptr(), source.nbytes)
+            _require(source.device.type in ("cpu", "cuda"), "on the CPU or a CUDA device")
+            self.gpu = source.device.index if source.device.type == "cuda" else None
+            self.address, self.size = source.data_ptr(), source.nbytes
             self.dtype, self.shape = str(source.dtype).removeprefix("torch."), list(source.shape)
         elif interface := getattr(source, "__array_interface__", None):
             # Not the buffer protocol, which has no code for bfloat16.
             _require(interface.get("strides") is None, "contiguous. Call `numpy.ascontiguousarray` first")
             _require(not source.dtype.hasobject, "plain numbers, not Python objects")
-            address, read_only = interface["data"]
+            (self.address, read_only), self.size = interface["data"], source.nbytes
             _require(not (writable and read_only), "writable")
-            self.view = _view_at(address, source.nbytes)
             self.dtype, self.shape = str(source.dtype), list(source.shape)
         else:
-            self.view = memoryview(source).cast("B")
-            _require(not (writable and self.view.readonly), "writable")
-            self.dtype, self.shape = "uint8", [len(self.view)]
-            if self.view.readonly:
+            view = self._source = memoryview(source).cast("B")
+            _require(not (writable and view.readonly), "writable")
+            self.size, self.dtype, self.shape = len(view), "uint8", [len(view)]
+            if view.readonly or not view:
                 # The address of a read-only buffer cannot be had otherwise.
-                self._host = source if isinstance(source, bytes) else bytes(source)
-                self.view = _view_at(ctypes.cast(self._host, ctypes.c_void_p).value or 0, len(self._host))
+                self._source = source if isinstance(source, bytes) else bytes(source)
+                self.address = ctypes.cast(self._source, ctypes.c_void_p).value or 0
+            else:
+                self.address = address_of(view)
+        self._staged: Any = None
+
+    def part(self, offset: int, size: int) -> Self:
+        self.address += offset
+        self.size = size
+        return self
+
+    @cached_property
+    def view(self) -> memoryview:
+        address = self.address
+        if self.gpu is not None:
+            self._staged = self._source.detach().cpu()
+            address += self._staged.data_ptr() - self._source.data_ptr()
+        return memoryview((ctypes.c_char * self.size).from_address(address) if self.size else bytearray()).cast("B")
 
     def commit(self) -> None:
         """Call after writing to `view`."""
-        if hasattr(self._source, "data_ptr") and self._host is not self._source:
-            self._source.detach().copy_(self._host)
+        if self._staged is not None:
+            self._source.detach().copy_(self._staged)
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Bytes that are gathered only when a peer asks for them, and only those it asks for."""
+
+    size: int
+    # From an offset and a size to anything that can be a Region. It is called on the transfer's thread.
+    gather: Callable[[int, int], Any]
+    dtype = "uint8"
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.size]
+
+    def part(self, offset: int, size: int) -> Region:
+        return Region(self.gather(offset, size), writable=False)
 
 
 def address_of(view: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(view))
-
-
-def _view_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address) if size else bytearray()).cast("B")
 
 
 def _require(condition: bool, quality: str) -> None:

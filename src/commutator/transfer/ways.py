@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from commutator.transfer.direct_way import read_from_peer
 from commutator.transfer.region import address_of
 
 # Small enough to stay in the processor's cache between one side's copy and the other's.
@@ -35,7 +36,8 @@ def tune(link: socket.socket, silence_s: float) -> None:
 
 def send(link: socket.socket, view: memoryview) -> None:
     if link.family == socket.AF_UNIX:
-        _send_through_memory(link, view)
+        if view and not _let_peer_read(link, view):
+            _send_through_memory(link, view)
     else:
         # In parts, since the socket's timeout covers a whole `sendall`.
         for start in range(0, len(view), _RING_BYTES):
@@ -43,7 +45,22 @@ def send(link: socket.socket, view: memoryview) -> None:
 
 
 def receive(link: socket.socket, view: memoryview) -> None:
-    (_receive_through_memory if link.family == socket.AF_UNIX else receive_exactly)(link, view)
+    if link.family != socket.AF_UNIX:
+        receive_exactly(link, view)
+    elif view:
+        receive_exactly(link, memoryview(address := bytearray(8)))
+        done = read_from_peer(link, int.from_bytes(address, "little"), view, lambda: link.sendall(b"."))
+        link.sendall(b"y" if done else b"n")
+        if not done:
+            _receive_through_memory(link, view)
+
+
+def _let_peer_read(link: socket.socket, view: memoryview) -> bool:
+    link.sendall(address_of(view).to_bytes(8, "little"))
+    answer = bytearray(b".")
+    while answer == b".":
+        receive_exactly(link, memoryview(answer))
+    return answer == b"y"
 
 
 def _send_through_memory(link: socket.socket, view: memoryview) -> None:

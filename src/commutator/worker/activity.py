@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from commutator.engines.spec import EngineSpec
+from commutator.multimodal.encoder import Encoder
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
 from commutator.protocol.hashing import extend_block_hashes
@@ -37,8 +38,11 @@ _PROBE_ID = "health-probe"
 
 
 class Activity:
-    def __init__(self, engine: Engine[Any, Any], spec: EngineSpec, kv: KvPublisher | None = None) -> None:
+    def __init__(
+        self, engine: Engine[Any, Any], spec: EngineSpec, kv: KvPublisher | None = None, encoder: Encoder | None = None
+    ) -> None:
         self.engine = engine
+        self.encoder = encoder
         self.spec = spec
         self._given_kv = kv
         self.kv = kv or KvPublisher()
@@ -47,6 +51,8 @@ class Activity:
         self.in_flight = 0
         self.outputs = 0
         self.tokens = 0
+        # By where their KV came from, for the requests whose engine says.
+        self.prompt_tokens: Counter[str] = Counter(dict.fromkeys(("computed", "cache", "transfer"), 0))
         self.outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "cancelled", "refused", "failed"), 0))
         self._failures_in_a_row = 0
 
@@ -88,6 +94,10 @@ class Activity:
                     if isinstance(output, TokenOutput):
                         self.tokens += len(output.token_ids)
                         answer += output.token_ids
+                        if output.cached_tokens is not None and isinstance(request, TokenRequest):
+                            self._count_prompt(request, output.cached_tokens, output.received_tokens)
+                            # A prefill's stream is closed by whoever has used it.
+                            outcome = "ok" if request.prefill_only else outcome
                     yield output
             outcome = "ok"
         except Exception as error:
@@ -102,6 +112,10 @@ class Activity:
             self.loads.ended(booking)
             if answer:
                 self._guess_cache(request, answer)
+
+    def _count_prompt(self, request: TokenRequest, cached: int, received: int) -> None:
+        computed = max(0, request.prompt_length - cached - received)
+        self.prompt_tokens.update(computed=computed, cache=cached, transfer=received)
 
     def _guess_cache(self, request: TokenRequest | TextRequest, answer: list[int]) -> None:
         if self.kv.guessing:
@@ -121,6 +135,8 @@ class Activity:
         progress, progress_s = self._progress(), time.monotonic()
         while True:
             await asyncio.sleep(_CHECK_S)
+            if self.encoder and self.encoder.busy_s > stuck_s:
+                raise SetupError(f"The encoder is stuck: one file has taken over {stuck_s:g} s (--stuck-timeout).")
             if not self.in_flight or progress != self._progress():
                 progress, progress_s = self._progress(), time.monotonic()
             if self._failures_in_a_row >= _FAILURES_BEFORE_PROBE or time.monotonic() - progress_s > stuck_s / 2:

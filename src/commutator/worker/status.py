@@ -57,6 +57,16 @@ class StatusServer(Collector):
             for outcome, count in activity.outcomes.items():
                 ended.add_metric([outcome], count)
             yield ended
+            prompts = CounterMetricFamily(_PREFIX + "prompt_tokens", "By where their KV came from", labels=["source"])
+            for source, count in activity.prompt_tokens.items():
+                prompts.add_metric([source], count)
+            yield prompts
+            if blocks := activity.engine.used_blocks():
+                yield GaugeMetricFamily(_PREFIX + "kv_used_blocks", "Held by requests, or for a handoff", blocks[0])
+                yield GaugeMetricFamily(_PREFIX + "kv_total_blocks", "The size of the cache", blocks[1])
+            if encoder := activity.encoder:
+                yield CounterMetricFamily(_PREFIX + "media_encoded", "Files that were not cached", encoder.encoded)
+                yield GaugeMetricFamily(_PREFIX + "media_cache_bytes", "Embeddings kept", encoder.cached_bytes)
 
 
 class _Server(ThreadingHTTPServer):

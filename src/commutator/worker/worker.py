@@ -6,15 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
-from commutator.model.card import CARD_VERSION, ModelCard, WorkerDetails, digest_of
+from commutator.model.card import CARD_VERSION, MediaSpec, ModelCard, WorkerDetails, digest_of
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import SetupError, engine_lost
 from commutator.protocol.messages import (
+    ENCODE,
     GENERATE,
     KV_EVENTS,
     LOADS,
     TOKENIZE,
+    EncodeRequest,
     TextRequest,
     TokenizeRequest,
     TokenRequest,
@@ -53,6 +56,8 @@ async def serve_engine(
             await _wait_for_return(activity, timeouts.stuck_s)
             log.info("The engine works again.")
     finally:
+        if activity.encoder:
+            activity.encoder.close()
         await activity.engine.close()
 
 
@@ -68,8 +73,8 @@ async def _wait_for_return(activity: Activity, stuck_s: float) -> None:
 async def _serve_one_life(
     runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
 ) -> None:
-    limits = activity.engine.limits
-    card = await _publish_card(runtime, activity)
+    details = await _publish_card(runtime, activity)
+    card = details.card
     methods = {
         GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
         KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
@@ -77,7 +82,8 @@ async def _serve_one_life(
     }
     if card.tokens and activity.spec.folder.tokenizer_is_code:
         methods[TOKENIZE] = Method(await tokenizing_with_code(activity.spec), TokenizeRequest)
-    details = WorkerDetails(card, ranks=limits.ranks, max_requests=limits.max_requests)
+    if activity.encoder:
+        methods[ENCODE] = Method(activity.encoder.encode, EncodeRequest)
     instance = await runtime.serve(endpoint, methods, msgspec.to_builtins(details))
     # Tasks of their own, because the engine must outlive a cancellation for the drain to finish.
     life = [
@@ -104,12 +110,28 @@ async def _serve_one_life(
                 task.cancel()
 
 
-async def _publish_card(runtime: Runtime, activity: Activity) -> ModelCard:
-    engine, spec = activity.engine, activity.spec
+async def _publish_card(runtime: Runtime, activity: Activity) -> WorkerDetails:
+    engine, spec, limits = activity.engine, activity.spec, activity.engine.limits
+    card = ModelCard(CARD_VERSION, spec.model_name, None, engine.tasks)
     if isinstance(engine, TextEngine):
-        return ModelCard(CARD_VERSION, spec.model_name, None, engine.tasks)
+        return WorkerDetails(card, spec.role, limits.ranks, limits.max_requests)
     for content in spec.folder.files.values():
         await runtime.store.put_blob(digest_of(content), content)
-    context_length = engine.limits.context_length or spec.folder.context_length(spec.context_length)
+    context_length = limits.context_length or spec.folder.context_length(spec.context_length)
     tokens = spec.folder.token_spec(context_length, activity.block_size, spec.tool_parser, spec.reasoning_parser)
-    return ModelCard(CARD_VERSION, spec.model_name, tokens, engine.tasks)
+    family = spec.folder.family if engine.takes_embeddings else None
+    # KV or embeddings from other weights would give wrong answers, and no error.
+    weights = (
+        f"{spec.model_name} {await asyncio.to_thread(spec.model.fingerprint)}" if family or engine.kv_layout else ""
+    )
+    if family:
+        tokens = replace(tokens, media=MediaSpec(family.kind, spec.folder.media_placeholder, weights))
+    return WorkerDetails(
+        replace(card, tokens=tokens),
+        spec.role,
+        limits.ranks,
+        limits.max_requests,
+        kv_format=engine.kv_layout and f"{weights} {engine.kv_layout} in blocks of {activity.block_size}",
+        needs_prefill=engine.needs_prefill,
+        encoder=weights if activity.encoder else None,
+    )

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from commutator.engines.batching import BatchingEngine, Job, fit_context
 from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.attention import IMPLEMENTATION, CacheShape, KvCache
+from commutator.engines.torch.devices import choose_device, choose_dtype
 from commutator.engines.torch.embedding import EmbeddingEngine
 from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.memory import MAX_HOST_CACHE_BYTES, MemoryPlan, host_memory_bytes
@@ -32,12 +33,12 @@ def load(spec: EngineSpec) -> TokenEngine:
     options = parse_options(spec)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    device = _device(options.device)
+    device = choose_device(options.device)
     options.max_step_tokens = options.max_step_tokens or _STEP_TOKENS[device.type]
     if spec.folder.embeds:
-        return EmbeddingEngine(spec, device, _dtype(spec.dtype, None, device))
+        return EmbeddingEngine(spec, device, choose_dtype(spec.dtype, None, device))
     config, parameters = _read_config(spec)
-    dtype = _dtype(spec.dtype, config, device)
+    dtype = choose_dtype(spec.dtype, config, device)
     heads = config.num_attention_heads
     shape = CacheShape(
         config.num_hidden_layers,
@@ -60,34 +61,25 @@ def load(spec: EngineSpec) -> TokenEngine:
     model = _load_weights(spec, config, dtype, device)
     cache = _allocate(shape, blocks, spec.block_size, dtype, device)
     runner = TorchRunner(PagedModel(model, cache), Grammars(spec.folder))
-    return BatchingEngine(scheduler, runner, context_length=context_length, vocab_size=config.vocab_size)
+    engine = BatchingEngine(
+        scheduler, runner, context_length=context_length, vocab_size=config.vocab_size, listening=spec.listening
+    )
+    engine.takes_embeddings = True
+    return engine
 
 
 def _read_config(spec: EngineSpec) -> tuple[Any, int]:
     """The config, and how many parameters it describes."""
     try:
         config = AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=False)
+        if spec.folder.family:
+            # The whole model's setting is the one that its checkpoint follows.
+            config.text_config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+            config = config.text_config
         with torch.device("meta"):
             return config, AutoModelForCausalLM.from_config(config).num_parameters()
     except Exception as error:
         raise SetupError(f"transformers cannot use {spec.folder.path / 'config.json'}: {error}") from error
-
-
-def _device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise SetupError("--device cuda was given, but torch sees no GPU. Check the driver and torch's build.")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def _dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
-    if device.type == "cpu":
-        return torch.float32
-    if getattr(config, "dtype", None) == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.bfloat16
 
 
 def _memory_plan(
@@ -130,6 +122,7 @@ def _load_weights(spec: EngineSpec, config: Any, dtype: torch.dtype, device: tor
             attn_implementation=IMPLEMENTATION,
             trust_remote_code=False,
             output_loading_info=True,
+            key_mapping=spec.folder.family.language_weights if spec.folder.family else None,
         )
         model, report = loaded
         model.to(device).eval()

@@ -24,12 +24,13 @@ class Piece:
 class PagedModel:
     def __init__(self, model: Any, cache: KvCache) -> None:
         self._model = model
-        self._cache = cache
+        self.cache = cache
+        self.width: int = model.get_input_embeddings().embedding_dim
 
     @torch.inference_mode()
     def forward(self, pieces: list[Piece]) -> Tensor:
         """The logits after the last token of each piece that wants them."""
-        device = self._cache.device
+        device = self.cache.device
         token_ids = torch.tensor([token for piece in pieces for token in piece.token_ids], device=device)
         positions = torch.cat([torch.arange(piece.span.start, piece.span.end) for piece in pieces])
         inputs = self._model.get_input_embeddings()(token_ids)
@@ -50,7 +51,7 @@ class PagedModel:
             position_ids=positions[None].to(device),
             use_cache=False,
             logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=device),
-            paged_batch=PagedBatch([piece.span for piece in pieces], self._cache),
+            paged_batch=PagedBatch([piece.span for piece in pieces], self.cache),
         )
         logits: Tensor = output.logits[0]
         return logits

@@ -3,13 +3,47 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+from torch import Tensor
+
 from commutator.engines.batching import Job, Sample
-from commutator.engines.torch.attention import Span
+from commutator.engines.torch.attention import KvCache, Span
 from commutator.engines.torch.grammar import Grammars
+from commutator.engines.torch.media import read_embeddings
 from commutator.engines.torch.model import PagedModel, Piece
 from commutator.engines.torch.sampler import sample
-from commutator.protocol.errors import unsupported
+from commutator.protocol.messages import TokenIds
 from commutator.scheduling.scheduler import Step
+
+
+class _Contents:
+    """The cache as a handoff sees it."""
+
+    def __init__(self, cache: KvCache, thread: ThreadPoolExecutor) -> None:
+        self._cache = cache
+        self._thread = thread
+        self._by_token = cache.slots.permute(2, 0, 1, 3, 4)
+        self.layout = f"torch {str(cache.slots.dtype).removeprefix('torch.')} {list(self._by_token.shape[1:])}"
+        self.token_bytes = self._by_token[0].numel() * cache.slots.itemsize
+
+    @torch.inference_mode()
+    def gather(self, blocks: list[int], tokens: TokenIds, start: int, end: int) -> Tensor:
+        return self._by_token[self._slots(blocks, start, end)].contiguous()
+
+    def empty(self, count: int) -> Tensor:
+        return self._by_token.new_empty((count, *self._by_token.shape[1:]))
+
+    async def scatter(self, blocks: list[int], tokens: TokenIds, start: int, contents: Tensor) -> None:
+        @torch.inference_mode()
+        def write() -> None:
+            self._by_token[self._slots(blocks, start, start + len(contents))] = contents
+
+        # On the model's thread, which keeps it ahead of any step that is given these blocks later.
+        await asyncio.get_running_loop().run_in_executor(self._thread, write)
+
+    def _slots(self, blocks: list[int], start: int, end: int) -> Tensor:
+        positions, size = torch.arange(start, end), self._cache.block_size
+        return (torch.tensor(blocks)[positions // size] * size + positions % size).to(self._cache.device)
 
 
 class TorchRunner:
@@ -17,10 +51,11 @@ class TorchRunner:
         self.model = model
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+        self.kv = _Contents(model.cache, self._thread)
 
     async def prepare(self, job: Job) -> None:
         if job.request.media:
-            raise unsupported("media", "this worker has no source of embeddings")
+            job.embeddings = await read_embeddings(job.request, self.model.width)
         if job.request.json_schema:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 
@@ -33,6 +68,7 @@ class TorchRunner:
                 Span(chunk.start, chunk.end, chunk.blocks),
                 chunk.sequence.tokens[chunk.start : chunk.end],
                 chunk.samples,
+                chunk.sequence.embeddings,
             )
             for chunk in step.chunks
         ]

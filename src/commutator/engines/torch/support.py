@@ -38,6 +38,9 @@ def refusal(folder: ModelFolder) -> str | None:
     if folder.embeds:
         return None
     config = folder.config
+    if folder.family:
+        # Only its language model is run. Qwen2-Audio's config may leave out that one's type.
+        config = {**config, "model_type": "qwen2", **(config.get("text_config") or {}), "architectures": None}
     if config.get("model_type") not in MODEL_TYPES:
         return f"its architecture is {config.get('model_type')!r}, not one of {', '.join(MODEL_TYPES)}"
     for name in config.get("architectures") or []:

@@ -11,10 +11,16 @@ from commutator.engines.kv_feed import KvFeed
 from commutator.engines.resume import PromptEngine
 from commutator.engines.servers.output import EngineOutput
 from commutator.engines.spec import EngineSpec
-from commutator.engines.vllm.options import default_arguments, default_environment, nucleus
+from commutator.engines.vllm.options import (
+    default_arguments,
+    default_environment,
+    helper_arguments,
+    nucleus,
+    side_channel,
+)
 from commutator.protocol.engine import EngineLimits, KvSink
 from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost, invalid
-from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, unpack_tokens
+from commutator.protocol.messages import HOLD_S, Handoff, Logprobs, TokenOutput, TokenRequest, unpack_tokens
 
 _CHECK_S = 0.25
 _WITHDRAW_S = 5.0
@@ -24,7 +30,7 @@ _SHUTDOWN_S = 1.0
 def load(spec: EngineSpec) -> "Vllm":
     given = Arguments(spec.arguments)
     # vLLM reads some of these when it is imported.
-    os.environ.update(default_environment(given))
+    os.environ.update(default_environment(given) | side_channel(spec, given))
     # This process has threads by now, which a fork would leave holding their locks.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     from vllm import AsyncEngineArgs
@@ -36,7 +42,7 @@ def load(spec: EngineSpec) -> "Vllm":
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.error = refuse
-    defaults = {"model": spec.model.hub_reference[0], **default_arguments(spec, given)}
+    defaults = {"model": spec.model.hub_reference[0], **default_arguments(spec, given), **helper_arguments(spec)}
     options = parser.parse_args(given.over(defaults))
     output = EngineOutput()
     try:
@@ -58,6 +64,9 @@ class Vllm(PromptEngine):
         self._routes_ranks = parallel.data_parallel_size > 1
         if config.model_config.runner_type == "pooling":
             self.tasks = ("embeddings",)
+        self.takes_embeddings = config.model_config.enable_prompt_embeds
+        if config.kv_transfer_config and config.kv_transfer_config.kv_connector:
+            self.kv_layout = f"vllm {config.model_config.dtype} {cache.cache_dtype}"
         self.limits = EngineLimits(
             context_length=config.model_config.max_model_len,
             block_size=getattr(cache, "effective_attention_block_size", None) or cache.block_size,
@@ -84,10 +93,19 @@ class Vllm(PromptEngine):
         await asyncio.to_thread(self._llm.shutdown, _SHUTDOWN_S)
 
     async def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
-        self._feed.expect(request)
         prompt: dict[str, Any] = {"prompt_token_ids": unpack_tokens(request.prompt).tolist()}
         if request.salt:
             prompt["cache_salt"] = request.salt
+        media_digests: dict[int, bytes] = {}
+        if request.media:
+            from commutator.engines.vllm.embeddings import embedded_prompt
+
+            model = self._llm.vllm_config.model_config
+            fields, media_digests = await embedded_prompt(
+                request, model.get_inputs_embeds_size(), model.dtype, self.limits.block_size or 1
+            )
+            prompt |= fields
+        self._feed.expect(request, media_digests)
         rank = self._ranks[request.rank] if self._routes_ranks else None
         first = True
         try:
@@ -100,8 +118,17 @@ class Vllm(PromptEngine):
                 async for result in results:
                     output = _as_output(result.outputs[0], request.logprobs)
                     if first:
-                        first, output.cached_tokens = False, result.num_cached_tokens
+                        first = False
+                        _count_cached(request, output, result.num_cached_tokens)
+                    if request.prefill_only and result.kv_transfer_params:
+                        output.token_ids = []
+                        output.handoff = Handoff(
+                            request.prompt_length, result.kv_transfer_params, result.num_cached_tokens or 0
+                        )
                     yield output
+            if request.prefill_only:
+                # vLLM keeps the blocks itself. The open stream keeps this worker from leaving before they are read.
+                await asyncio.sleep(HOLD_S)
         except RequestError:
             raise
         except Exception as error:
@@ -118,9 +145,20 @@ class Vllm(PromptEngine):
         return TokenOutput([], "stop", embedding=results[-1].outputs.data.float().numpy().tobytes())
 
 
+def _count_cached(request: TokenRequest, output: TokenOutput, cached_tokens: int | None) -> None:
+    """vLLM gives one count for what it had and what it was sent, so the router's prediction divides them."""
+    output.cached_tokens = cached_tokens
+    if request.handoff and request.booking and cached_tokens:
+        output.cached_tokens = min(cached_tokens, request.booking.cached_tokens)
+        output.received_tokens = cached_tokens - output.cached_tokens
+
+
 def _sampling_params(request: TokenRequest) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+    if request.prefill_only:
+        remote = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False}}
+        return SamplingParams(max_tokens=1, temperature=0, ignore_eos=True, detokenize=False, extra_args=remote)
     sampling, stopping = request.sampling, request.stopping
     return SamplingParams(
         temperature=1.0 if sampling.temperature is None else sampling.temperature,
@@ -140,6 +178,7 @@ def _sampling_params(request: TokenRequest) -> Any:
         logprobs=request.logprobs,
         structured_outputs=StructuredOutputsParams(json=request.json_schema) if request.json_schema else None,
         detokenize=False,
+        extra_args={"kv_transfer_params": request.handoff.details} if request.handoff else None,
         output_kind=RequestOutputKind.DELTA,
     )
 

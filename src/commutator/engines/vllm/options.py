@@ -4,10 +4,14 @@ import os
 from typing import Any
 
 from commutator.engines.arguments import Arguments
+from commutator.engines.servers.process import free_port
 from commutator.engines.spec import EngineSpec
+from commutator.protocol.errors import SetupError
 
 _ACROSS_MACHINES = "nnodes|n|data-parallel-address|dpa|data-parallel-size-local|dpl|master-addr"
 _OTHER_SPLITS = "pipeline-parallel-size|pp|data-parallel-size|dp"
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
+_SIDE_HOST, _SIDE_PORT = "VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"
 
 
 def default_arguments(spec: EngineSpec, given: Arguments) -> dict[str, Any]:
@@ -22,6 +26,32 @@ def default_arguments(spec: EngineSpec, given: Arguments) -> dict[str, Any]:
         # Each rank then binds a free port on VLLM_HOST_IP, and says which.
         "kv-events-config": {"enable_kv_cache_events": True, "endpoint": "tcp://*:0"},
     }
+
+
+def helper_arguments(spec: EngineSpec) -> dict[str, Any]:
+    """For working with prefill and encode workers."""
+    arguments: dict[str, Any] = {}
+    if spec.folder.family:
+        arguments |= {"enable-prompt-embeds": True, "language-model-only": True}
+    if spec.role in _KV_ROLES:
+        arguments["kv-transfer-config"] = {
+            "kv_connector": "NixlConnector",
+            "kv_role": _KV_ROLES[spec.role],
+            "kv_load_failure_policy": "recompute",
+        }
+    return arguments
+
+
+def side_channel(spec: EngineSpec, given: Arguments) -> dict[str, str]:
+    """Where a decode worker's vLLM finds this one's. Its default port is the same for all, so they would collide."""
+    if spec.role not in _KV_ROLES:
+        return {}
+    chosen = os.environ.get(_SIDE_PORT, "")
+    if chosen and not chosen.isdecimal():
+        raise SetupError(f"{_SIDE_PORT} must be a port, not {chosen!r}.")
+    # Each rank adds its number to the port.
+    port = int(chosen) + spec.index * (given.number("data-parallel-size|dp") or 1) if chosen else free_port()
+    return {_SIDE_HOST: os.environ.get(_SIDE_HOST) or spec.listening.advertised_host, _SIDE_PORT: str(port)}
 
 
 def default_environment(given: Arguments) -> dict[str, str]:

@@ -1,0 +1,53 @@
+"""Which workers encode a model's media, and what they must check and fetch before they start."""
+
+import logging
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from importlib.util import find_spec
+
+from commutator.engines.spec import EngineSpec
+from commutator.multimodal.encoder import Encoder
+from commutator.protocol.engine import TokenEngine
+from commutator.protocol.errors import SetupError, invalid, missing_extra
+from commutator.protocol.messages import TokenOutput, TokenRequest
+
+log = logging.getLogger(__name__)
+
+_MODULES = ("torch", "transformers", "PIL", "soundfile", "soxr")
+
+
+def prepare_encoding(spec: EngineSpec) -> EngineSpec:
+    """A worker that would only have encoded as well as answered goes on without it."""
+    dedicated = spec.role == "encode"
+    if spec.folder.family is None:
+        if dedicated:
+            raise SetupError(
+                f"{spec.model.name} has no encoder that commutator can run. Qwen2-Audio and SmolVLM do. "
+                "Start it without encode workers."
+            )
+        return replace(spec, encodes=False)
+    if not all(map(find_spec, _MODULES)):
+        error = missing_extra(f"Encoding {spec.folder.family.kind}", "multimodal")
+        if dedicated:
+            raise error
+        log.warning("%s\nUntil then, only an encode worker elsewhere can do it.", error)
+        return replace(spec, encodes=False)
+    spec.model.fetch_weights()
+    return spec
+
+
+def load_encoder(spec: EngineSpec) -> Encoder | None:
+    if not spec.encodes:
+        return None
+    from commutator.engines.torch import media
+
+    return media.load_encoder(spec)
+
+
+class NoEngine(TokenEngine):
+    """An encode worker's."""
+
+    takes_embeddings = True
+
+    def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        raise invalid("This worker only encodes media.")

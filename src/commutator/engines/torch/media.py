@@ -1,0 +1,62 @@
+"""The two ends of an embedding's way: loading an encoder, and reading what one has lent."""
+
+import importlib
+import itertools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from commutator.engines.spec import EngineSpec
+from commutator.engines.torch.devices import choose_device, choose_dtype
+from commutator.engines.torch.support import parse_options
+from commutator.multimodal.encoder import Encoder
+from commutator.protocol.errors import SetupError, invalid
+from commutator.protocol.messages import EncodeRequest, TokenRequest, unpack_tokens
+from commutator.transfer.claim import claim
+from commutator.transfer.offer import Offers
+
+
+def load_encoder(spec: EngineSpec) -> Encoder:
+    assert spec.folder.family is not None
+    transformers.logging.set_verbosity_error()
+    device = choose_device(parse_options(spec).device if spec.kind == "torch" else "auto")
+    module, _, name = spec.folder.family.tower.rpartition(".")
+    try:
+        kind = getattr(importlib.import_module(f"commutator.multimodal.{module}"), name)
+        tower = kind(spec.folder.path, choose_dtype(spec.dtype, None, device), device)
+    except SetupError:
+        raise
+    except Exception as error:
+        raise SetupError(f"Cannot load the encoder in {spec.folder.path}: {error}") from error
+
+    @torch.inference_mode()
+    def encode(request: EncodeRequest) -> tuple[list[int], Any]:
+        tokens, rows = tower.encode(request.content, low_detail=request.low_detail)
+        # The cache is in host memory, of which there is more.
+        return tokens, rows.reshape(-1, rows.shape[-1]).to("cpu", copy=True).contiguous()
+
+    return Encoder(encode, Offers(spec.listening))
+
+
+async def read_embeddings(request: TokenRequest, width: int) -> list[tuple[int, Tensor]]:
+    """Each run of placeholders in the prompt: its position, and the rows that replace it."""
+    tokens = unpack_tokens(request.prompt)
+    runs = []
+    for span, ticket in zip(request.media, request.embeddings, strict=True):
+        within = tokens[span.offset : span.offset + span.length]
+        # A span starts and ends with a placeholder, and may have other tokens between.
+        placeholder, dtype = within[0], getattr(torch, ticket["dtype"])
+        if ticket["shape"] != [within.count(placeholder), width]:
+            raise invalid(f"Embeddings of shape {ticket['shape']} do not fit this model and prompt.", "messages")
+        rows = torch.empty(ticket["shape"], dtype=dtype)
+        await claim(ticket, rows, 0, writes=False)
+        position = span.offset
+        for is_placeholder, group in itertools.groupby(within, placeholder.__eq__):
+            length = len(list(group))
+            if is_placeholder:
+                runs.append((position, rows[:length]))
+                rows = rows[length:]
+            position += length
+    return runs

@@ -1,0 +1,36 @@
+"""What a family of models must supply: from a file to its tokens and embeddings."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoProcessor
+
+from commutator.protocol.errors import SetupError
+
+
+class Tower(ABC):
+    # The modules of transformers' base model that are loaded. The rest of it takes no memory.
+    parts: tuple[str, ...]
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self.processor: Any = AutoProcessor.from_pretrained(folder)
+        with torch.device("meta"):
+            self.model: Any = AutoModel.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+        weights = {}
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    if (own_name := name.removeprefix("model.")).partition(".")[0] in self.parts:
+                        weights[own_name] = file.get_tensor(name).to(device, dtype)
+        missing = self.model.load_state_dict(weights, strict=False, assign=True).missing_keys
+        if lacking := [name for name in missing if name.partition(".")[0] in self.parts]:
+            raise SetupError(f"The safetensors in {folder} lack {len(lacking)} of the encoder's, such as {lacking[0]}.")
+
+    @abstractmethod
+    def encode(self, content: bytes, *, low_detail: bool) -> tuple[list[int], Tensor]:
+        """The tokens that replace the template's placeholder, and a row for each placeholder among them."""

@@ -1,0 +1,111 @@
+"""A chat's images and audio: fetched here, encoded by a worker, and given their places in the prompt."""
+
+import asyncio
+import base64
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from commutator.model.card import MediaSpec
+from commutator.multimodal.fetch import Fetcher, decode_base64, refused
+from commutator.pipeline.encoders import Attachment, Encoders
+from commutator.pipeline.tasks import all_of
+from commutator.protocol.errors import Fault, RequestError, unsupported
+from commutator.protocol.messages import MediaSpan, unpack_tokens
+from commutator.protocol.openai import MEDIA_PARTS, ChatRequest
+
+MAX_MEDIA_PARTS = 32
+MAX_REQUEST_MEDIA_BYTES = 44 << 20
+_CONCURRENT_FETCHES = 4
+_URL_PARTS = ("image_url", "audio_url", "video_url")
+_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"fLaC": "audio/flac"}
+_RIFF_FORMS = {b"WEBP": "image/webp", b"WAVE": "audio/wav"}
+_OTHERWISE = {"image_url": "image/png", "audio_url": "audio/mpeg", "video_url": "video/mp4"}
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: bytes
+    spans: tuple[MediaSpan, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
+
+
+class Media:
+    def __init__(self, spec: MediaSpec, fetcher: Fetcher, encoders: Encoders) -> None:
+        self._spec = spec
+        self._fetcher = fetcher
+        self._encoders = encoders
+
+    async def expand(self, request: ChatRequest, rendered: bytes) -> Prompt:
+        """Replaces each placeholder that the template printed by its file's tokens."""
+        spec = self._spec
+        if not (parts := _parts_of(request, tuple(MEDIA_PARTS))):
+            return Prompt(rendered)
+        tokens = unpack_tokens(rendered)
+        if (count := tokens.count(spec.placeholder)) != len(parts):
+            raise refused(
+                f"The prompt has {count} places for {len(parts)} {spec.kind} parts. Remove the model's own marker "
+                f"for {spec.kind} from the text, and put these parts in user messages."
+            )
+        attachments = []
+        for part, content in zip(parts, await _contents(parts, self._fetcher), strict=True):
+            low_detail = isinstance(source := part[part["type"]], dict) and source.get("detail") == "low"
+            # A cryptographic hash, since a collision would show one client's image to another.
+            digest = hashlib.sha256(content + bytes([low_detail])).digest()
+            attachments.append(Attachment(spec.encoder, digest, content, low_detail))
+        spans, position = [], 0
+        for attachment, encoded in zip(attachments, await all_of(map(self._encoders.tokens, attachments)), strict=True):
+            own = unpack_tokens(encoded)
+            position = tokens.index(spec.placeholder, position)
+            tokens[position : position + 1] = own
+            first, end = own.index(spec.placeholder), len(own) - own[::-1].index(spec.placeholder)
+            spans.append(MediaSpan(position + first, end - first, attachment.digest))
+            position += len(own)
+        return Prompt(tokens.tobytes(), tuple(spans), tuple(attachments))
+
+
+async def inline_urls(request: ChatRequest, fetcher: Fetcher) -> None:
+    """For an engine that takes the request itself, and would otherwise open any URL that a client names."""
+    parts = [part for part in _parts_of(request, _URL_PARTS) if not _url_of(part).startswith("data:")]
+    for part, content in zip(parts, await _contents(parts, fetcher) if parts else (), strict=True):
+        kind = part["type"]
+        known = [name for start, name in _SIGNATURES.items() if content.startswith(start)]
+        media_type = known[0] if known else _RIFF_FORMS.get(content[8:12], _OTHERWISE[kind])
+        url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+        part[kind] = {**part[kind], "url": url} if isinstance(part[kind], dict) else {"url": url}
+
+
+def _parts_of(request: ChatRequest, types: tuple[str, ...]) -> list[dict[str, Any]]:
+    return [
+        part
+        for message in request.body["messages"]
+        if isinstance(content := message.get("content"), list)
+        for part in content
+        if isinstance(part, dict) and part.get("type") in types
+    ]
+
+
+def _url_of(part: dict[str, Any], field: str = "url") -> str:
+    source = part.get(part["type"])
+    if not isinstance(text := source.get(field) if isinstance(source, dict) else source, str):
+        raise refused(f"An `{part['type']}` part needs `{part['type']}.{field}`.")
+    return text
+
+
+async def _contents(parts: list[dict[str, Any]], fetcher: Fetcher) -> list[bytes]:
+    if len(parts) > MAX_MEDIA_PARTS:
+        raise unsupported("messages", f"a request may hold at most {MAX_MEDIA_PARTS} images and sounds")
+    places, total = asyncio.Semaphore(_CONCURRENT_FETCHES), 0
+
+    async def content_of(part: dict[str, Any]) -> bytes:
+        nonlocal total
+        async with places:
+            inline = part["type"] == "input_audio"
+            content = decode_base64(_url_of(part, "data")) if inline else await fetcher.fetch(_url_of(part))
+        total += len(content)
+        if total > MAX_REQUEST_MEDIA_BYTES:
+            message = f"A request's media may total {MAX_REQUEST_MEDIA_BYTES >> 20} MiB."
+            raise RequestError(Fault.TOO_LARGE, message, param="messages")
+        return content
+
+    return await all_of(map(content_of, parts))
