@@ -65,6 +65,4 @@ if __name__ == "__main__":
             started.start(*started.commutator, "in=http", flags.model, "--http-port", started.port, *layout)
             started.wait_for_line("Ready: ")
             mean, p99, first_s = asyncio.run(measure(f"http://127.0.0.1:{started.port}/v1/completions", flags))
-        print(
-            f"{name:<22} between tokens: mean {mean:.0f} ms, p99 {p99:.0f} ms; long prompt's first token {first_s:.1f} s"
-        )
+        print(f"{name:<22} between tokens: mean {mean:.0f} ms, p99 {p99:.0f} ms; first token {first_s:.1f} s")

@@ -111,6 +111,7 @@ async def test_the_operator_can_allow_a_host_or_a_network(origin, allowed):
         ("/a.png", "must start with"),
         ("http://unknown.test/", "could not be fetched"),
         ("http://[/", "could not be fetched"),
+        ("data:image/png,%89PNG", "must be in base64"),
         ("data:image/png;base64,é", "not valid base64"),
     ],
 )
@@ -153,3 +154,10 @@ async def test_a_text_engine_is_given_the_content_and_never_the_url(origin):
         assert await Fetcher().fetch(url) == picture()
         response = await stack.http.post("/v1/chat/completions", json={"messages": asking("http://10.0.0.1/")})
         assert response.status_code == 400
+        for part in ({"image_url": "http://10.0.0.1/"}, {"type": "text", "audio_url": {"url": "http://10.0.0.1/"}}):
+            body = {"messages": [{"role": "user", "content": [part]}]}
+            assert "not a public one" in (await stack.http.post("/v1/chat/completions", json=body)).text
+
+
+async def test_escapes_in_a_data_url_are_undone():
+    assert await Fetcher().fetch("data:;base64,%2B%2f8%3D") == b"\xfb\xff"

@@ -1,15 +1,19 @@
 import asyncio
 import base64
+import io
 import threading
 
+import numpy as np
 import openai
 import pytest
+import soundfile
 import torch
 
 from commutator.engines.torch import media as torch_media
 from commutator.multimodal import encoder as encoder_module
 from commutator.multimodal.qwen2_audio import Qwen2Audio
 from commutator.pipeline import encoders
+from commutator.protocol.errors import engine_lost
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
 from tests.support.engines import spec_for
@@ -96,6 +100,7 @@ async def test_low_detail_is_one_tile_and_other_apis_take_images(stack, seeing):
     [
         (asking(sound()), "only text and image"),
         (asking(b"GIF89a"), "not a PNG, JPEG or WebP"),
+        (asking(picture(size=(20_000, 1))), "on a side"),
         (asking(picture(), "<image>"), "2 places for 1"),
         (asking(*[picture()] * 33), "at most 32"),
         (asking(*[picture()] * 16), "maximum context length"),
@@ -158,3 +163,25 @@ async def test_without_an_encoder_text_works_and_media_says_what_to_start(stack,
     assert (await stack.chat(max_tokens=2)).usage.completion_tokens == 2
     with pytest.raises(openai.InternalServerError, match="--disaggregation-mode encode"):
         await answer(stack, picture())
+
+
+async def test_enormous_samples_do_not_spoil_the_prefix_that_others_share(stack, hearing):
+    await add(stack, hearing, encodes=True)
+    soundfile.write(loud := io.BytesIO(), np.full(16000, 1e30, np.float32), 16000, "FLOAT", format="WAV")
+    await answer(stack, "x" * 64, loud.getvalue())
+    assert await answer(stack, "x" * 64, sound()) == Reference(hearing).answer("x" * 64, sound())
+
+
+async def test_a_file_that_encoders_die_of_is_not_sent_again(stack, seeing, monkeypatch):
+    await add(stack, seeing, encodes=True)
+    asked = []
+
+    async def die(*arguments):
+        asked.append(arguments)
+        raise engine_lost("Gone.")
+
+    monkeypatch.setattr(stack.catalog.helpers.encoders, "_ask", die)
+    for cause in ("Gone", "refused for"):
+        with pytest.raises(openai.InternalServerError, match=cause):
+            await answer(stack, picture())
+    assert len(asked) == 3

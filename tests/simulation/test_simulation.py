@@ -124,3 +124,14 @@ def test_a_conversation_waits_for_a_place_beside_its_cache():
 
     trace = [turn(session, number) for number in range(10) for session in range(24)]
     assert study_mode(Study(trace, Cluster(4, 750, 512, max_sequences=4), 1), "kv").summary["reuse"] > 0.8
+
+
+def test_prefill_workers_are_tried_split_and_unsplit(tmp_path, capsys):
+    request = {"input_length": 8192, "output_length": 400}
+    lines = [{**request, "timestamp": 700 * n, "hash_ids": list(range(16 * n, 16 * n + 16))} for n in range(40)]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
+    assert simulate([str(tmp_path / "t"), "--workers", "2", "--prefill-workers", "1", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert (results["kv"]["split"], results["kv+always"]["split"]) == (0, 1)
+    assert 0 < results["kv+auto"]["split"] < 1
+    assert results["kv+always"]["reuse"] == 0

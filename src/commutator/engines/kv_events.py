@@ -1,6 +1,7 @@
 """Translates vLLM's and SGLang's KV events into our block hashes. Their own hashes serve only as names."""
 
 import logging
+from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 from commutator.protocol.engine import KvSink
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import TOKEN_BYTES, TokenRequest, pack_tokens
+from commutator.protocol.messages import TOKEN_BYTES, TokenRequest, pack_tokens, unpack_tokens
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,9 @@ class KvTranslator:
         self._recent.appendleft(request)
         if media_digests:
             hashes = extend_block_hashes([], request.prompt, self._block_size, request.salt, request.media)
+            shown = _as_shown(request)
             for block in media_digests.keys() & range(len(hashes)):
-                plain = self._hash(request.prompt, block, request.salt, hashes[block - 1] if block else None)
+                plain = self._hash(shown, block, request.salt, hashes[block - 1] if block else None)
                 self._media_blocks[plain, media_digests[block]] = hashes[block]
                 self._media_blocks.move_to_end((plain, media_digests[block]))
             while len(self._media_blocks) > _REMEMBERED_MEDIA_BLOCKS:
@@ -171,9 +173,10 @@ class KvTranslator:
         block_bytes = self._block_size * TOKEN_BYTES
         found = set()
         for request in self._recent:
-            start = request.prompt.find(tokens, block_bytes)
+            shown = _as_shown(request)
+            start = shown.find(tokens, block_bytes)
             while start > 0 and start % block_bytes:
-                start = request.prompt.find(tokens, start + block_bytes - start % block_bytes)
+                start = shown.find(tokens, start + block_bytes - start % block_bytes)
             if start > 0:
                 found.add((request.prompt[:start], request.salt, request.media))
         if len(found) != 1:
@@ -205,6 +208,17 @@ class KvTranslator:
         if not self._complained:
             self._complained = True
             log.warning("Skipping KV events that cannot be read, which makes routing less exact: %r", error)
+
+
+def _as_shown(request: TokenRequest) -> bytes:
+    """vLLM's events have token 0 wherever it was given an embedding."""
+    if not request.media:
+        return request.prompt
+    tokens = unpack_tokens(request.prompt)
+    for span in request.media:
+        placeholder, within = tokens[span.offset], slice(span.offset, span.offset + span.length)
+        tokens[within] = array("I", (0 if token == placeholder else token for token in tokens[within]))
+    return tokens.tobytes()
 
 
 def _salt_of(event: _Stored) -> str:

@@ -22,7 +22,7 @@ from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_a
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import nucleus
 from commutator.protocol.engine import EngineLimits, KvSink
-from commutator.protocol.errors import RequestError, engine_lost
+from commutator.protocol.errors import TRANSFER_FAILED, Fault, RequestError, engine_lost, invalid
 from commutator.protocol.messages import Handoff, Logprobs, TokenOutput, TokenRequest, unpack_tokens
 from commutator.runtime.network import is_loopback
 from commutator.runtime.stores.location import join_address
@@ -149,6 +149,10 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             request.handoff = self._meeting_place(request)
             yield TokenOutput([], handoff=request.handoff)
         try:
+            if self.kv_layout and not request.handoff:
+                # Only a probe comes alone. SGLang's own check knows how to make a token without a peer.
+                await self.http.check("/health")
+                raise invalid("This SGLang is one half of a split, and cannot answer by itself.")
             # SGLang aborts a request whose connection closes.
             async with aclosing(self.http.events("/generate", self.body(request))) as events:
                 async for event in events:
@@ -166,6 +170,8 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                         return
             raise cut_short()
         except RequestError as error:
+            if self.needs_prefill and request.handoff and not seen and error.fault is Fault.INTERNAL:
+                raise RequestError(Fault.UNAVAILABLE, error.message, code=TRANSFER_FAILED) from error
             await self.fail(error)
 
     def _meeting_place(self, request: TokenRequest) -> Handoff:

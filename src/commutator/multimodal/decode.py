@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 from commutator.multimodal.fetch import refused
 
 MAX_PIXELS = 50_000_000
+# Resizing takes memory by the longer side, however few pixels there are.
+MAX_SIDE = 16_384
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 _AUDIO_FORMATS = ("WAV", "WAVEX", "RF64", "FLAC", "MP3")
 _MAX_SAMPLE_RATE = 768_000
@@ -19,10 +21,10 @@ _BLOCK_SAMPLES = 1 << 20
 
 def decode_image(content: bytes) -> Image.Image:
     """Upright and in RGB, as transformers' `load_image` gives it."""
-    too_large = refused(f"The image has over {MAX_PIXELS:,} pixels. Scale it down.")
+    too_large = refused(f"The image has over {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side. Scale it down.")
     try:
         image = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
-        if image.width * image.height <= MAX_PIXELS:
+        if image.width * image.height <= MAX_PIXELS and max(image.size) <= MAX_SIDE:
             upright = ImageOps.exif_transpose(image)
             if upright.mode.startswith("I"):
                 # A plain conversion would clip 16-bit grey to white.
@@ -49,7 +51,8 @@ def decode_audio(content: bytes, rate: int, max_s: float) -> Any:
                 raise unreadable
             # Counted as it is read, since a header can claim any length.
             while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
-                blocks.append(block.mean(axis=1))
+                # A file of floats can hold values that would overflow in the model.
+                blocks.append(block.clip(-1, 1).mean(axis=1))
                 frames += len(block)
                 if frames > max_s * own_rate:
                     raise refused(f"This model hears at most {max_s:g} s of one audio part. Cut it into several.")

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from commutator.protocol.errors import Fault, RequestError, SetupError, invalid
 
@@ -21,6 +21,7 @@ MAX_MEDIA_BYTES = 24 << 20
 FETCH_TIMEOUT_S = 20.0
 _MAX_REDIRECTS = 4
 _REDIRECTS = (301, 302, 303, 307, 308)
+_ESCAPES = {"%2B": "+", "%2F": "/", "%3D": "=", "%0A": "", "%0D": ""}
 _HOW_TO_ALLOW = "Send it as a data: URL, or ask the operator for --allow-media"
 # A gateway turns these into the IPv4 address in their last 32 bits.
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -60,9 +61,12 @@ class Fetcher:
         scheme = url[:6].partition(":")[0].lower()
         if scheme == "data":
             header, _, payload = url.partition(",")
-            return (
-                decode_base64(unquote(payload)) if header.endswith(";base64") else _bounded(unquote_to_bytes(payload))
-            )
+            if not header.endswith(";base64"):
+                raise refused("A data: URL must be in base64, as in data:image/png;base64,DATA.")
+            # Not `unquote`, which takes seconds on megabytes of escapes.
+            for escape, character in _ESCAPES.items():
+                payload = payload.replace(escape, character).replace(escape.lower(), character)
+            return decode_base64(payload)
         try:
             async with asyncio.timeout(FETCH_TIMEOUT_S):
                 return await (asyncio.to_thread(self._read_file, url) if scheme == "file" else self._download(url))

@@ -1,6 +1,7 @@
 """The workers that can encode media."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ from commutator.runtime.stream import RemoteStream
 _ENCODED = msgspec.msgpack.Decoder(Encoded)
 # A file that has been with this many dying encoders may be what kills them.
 _MAX_LOSSES = 2
+_REFUSE_S = 300.0
 _MAX_ATTEMPTS = 16
 # A file goes to the encoder that would have it cached, unless that one has this many calls more than another.
 _MAX_LEAD = 2
@@ -46,6 +48,8 @@ class Encoders:
         self.members: set[_Member] = set()
         self._on_change = on_change
         self._changes = Changes()
+        # By digest, until when a file is refused. A client that retries would otherwise start the count again.
+        self._harmful: dict[bytes, float] = {}
 
     async def use(self, instance: int, details: WorkerDetails, connection: Connection) -> None:
         self.members.add(member := _Member(instance, details, connection))
@@ -64,6 +68,9 @@ class Encoders:
 
     async def encode(self, attachment: Attachment, *, lend: bool) -> tuple[Encoded, RemoteStream[Encoded]]:
         """The caller must close the stream. Until then a ticket holds."""
+        if self._harmful.get(attachment.digest, 0) > time.monotonic():
+            message = f"Encode workers died while they read this file, so it is refused for {_REFUSE_S:g} s."
+            raise RequestError(Fault.INTERNAL, message, code="request_quarantined")
         losses = 0
         for _ in range(_MAX_ATTEMPTS):
             member = await self._choose(attachment)
@@ -72,6 +79,10 @@ class Encoders:
                 return await self._ask(member, attachment, lend)
             except RequestError as error:
                 losses += error.code == LOST
+                if losses > _MAX_LOSSES:
+                    now_s = time.monotonic()
+                    self._harmful = {digest: until_s for digest, until_s in self._harmful.items() if until_s > now_s}
+                    self._harmful[attachment.digest] = now_s + _REFUSE_S
                 if error.code not in DEPARTURES or losses > _MAX_LOSSES:
                     raise RequestError(error.fault, error.message, param=error.param, code=_own(error.code)) from None
             finally:

@@ -57,6 +57,8 @@ class Helpers:
         return sum(one.card.name == name for one in details)
 
     async def use_for_prefill(self, instance: int, details: WorkerDetails, connection: Connection) -> None:
+        if details.kv_format is None:
+            return
         if details.kv_format not in self.prefill:
             workers = WorkerPool(details.card, self._mode, self._changed)
             self.prefill[details.kv_format] = PrefillPool(workers, Splitter(workers.router))

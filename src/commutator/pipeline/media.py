@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,11 @@ from commutator.pipeline.encoders import Attachment, Encoders
 from commutator.pipeline.tasks import all_of
 from commutator.protocol.errors import Fault, RequestError, unsupported
 from commutator.protocol.messages import MediaSpan, unpack_tokens
-from commutator.protocol.openai import MEDIA_PARTS, ChatRequest
+from commutator.protocol.openai import MAX_CHOICES, MEDIA_PARTS, ChatRequest, Request
 
 MAX_MEDIA_PARTS = 32
 MAX_REQUEST_MEDIA_BYTES = 44 << 20
-_CONCURRENT_FETCHES = 4
-_URL_PARTS = ("image_url", "audio_url", "video_url")
+_CONCURRENT_PARTS = 4
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8": "image/jpeg", b"GIF8": "image/gif", b"fLaC": "audio/flac"}
 _RIFF_FORMS = {b"WEBP": "image/webp", b"WAVE": "audio/wav"}
 _OTHERWISE = {"image_url": "image/png", "audio_url": "audio/mpeg", "video_url": "video/mp4"}
@@ -36,11 +36,14 @@ class Media:
         self._fetcher = fetcher
         self._encoders = encoders
 
-    async def expand(self, request: ChatRequest, rendered: bytes) -> Prompt:
+    async def expand(self, request: ChatRequest, rendered: bytes, check_length: Callable[[bytes], object]) -> Prompt:
         """Replaces each placeholder that the template printed by its file's tokens."""
         spec = self._spec
-        if not (parts := _parts_of(request, tuple(MEDIA_PARTS))):
+        parts = [(part, kind) for part in _parts_of(request) if (kind := str(part.get("type"))) in MEDIA_PARTS]
+        if not parts:
             return Prompt(rendered)
+        if len(parts) * (request.n or 1) > MAX_CHOICES:
+            raise unsupported("n", f"media parts times `n` may be at most {MAX_CHOICES}")
         tokens = unpack_tokens(rendered)
         if (count := tokens.count(spec.placeholder)) != len(parts):
             raise refused(
@@ -48,13 +51,18 @@ class Media:
                 f"for {spec.kind} from the text, and put these parts in user messages."
             )
         attachments = []
-        for part, content in zip(parts, await _contents(parts, self._fetcher), strict=True):
-            low_detail = isinstance(source := part[part["type"]], dict) and source.get("detail") == "low"
+        for (part, kind), content in zip(parts, await _contents(parts, self._fetcher), strict=True):
+            low_detail = isinstance(source := part[kind], dict) and source.get("detail") == "low"
             # A cryptographic hash, since a collision would show one client's image to another.
             digest = hashlib.sha256(content + bytes([low_detail])).digest()
             attachments.append(Attachment(spec.encoder, digest, content, low_detail))
+        encodings: list[bytes] = []
+        # A few at a time, so that a prompt which cannot fit does not keep the encoders busy for long.
+        while batch := attachments[len(encodings) : len(encodings) + _CONCURRENT_PARTS]:
+            encodings += await all_of(map(self._encoders.tokens, batch))
+            check_length(b"".join(encodings))
         spans, position = [], 0
-        for attachment, encoded in zip(attachments, await all_of(map(self._encoders.tokens, attachments)), strict=True):
+        for attachment, encoded in zip(attachments, encodings, strict=True):
             own = unpack_tokens(encoded)
             position = tokens.index(spec.placeholder, position)
             tokens[position : position + 1] = own
@@ -64,48 +72,50 @@ class Media:
         return Prompt(tokens.tobytes(), tuple(spans), tuple(attachments))
 
 
-async def inline_urls(request: ChatRequest, fetcher: Fetcher) -> None:
+async def inline_urls(request: Request, fetcher: Fetcher) -> None:
     """For an engine that takes the request itself, and would otherwise open any URL that a client names."""
-    parts = [part for part in _parts_of(request, _URL_PARTS) if not _url_of(part).startswith("data:")]
-    for part, content in zip(parts, await _contents(parts, fetcher) if parts else (), strict=True):
-        kind = part["type"]
+    # By their keys, since engines guess a part's `type` when it is missing.
+    named = [(part, kind) for part in _parts_of(request) for kind in _OTHERWISE if part.get(kind) is not None]
+    named = [(part, kind) for part, kind in named if not _url_of(part, kind).startswith("data:")]
+    for (part, kind), content in zip(named, await _contents(named, fetcher) if named else (), strict=True):
         known = [name for start, name in _SIGNATURES.items() if content.startswith(start)]
         media_type = known[0] if known else _RIFF_FORMS.get(content[8:12], _OTHERWISE[kind])
         url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-        part[kind] = {**part[kind], "url": url} if isinstance(part[kind], dict) else {"url": url}
+        part[kind] = {**part[kind], "url": url} if isinstance(part[kind], dict) else url
 
 
-def _parts_of(request: ChatRequest, types: tuple[str, ...]) -> list[dict[str, Any]]:
+def _parts_of(request: Request) -> list[dict[str, Any]]:
+    messages = request.body.get("messages")
     return [
         part
-        for message in request.body["messages"]
-        if isinstance(content := message.get("content"), list)
+        for message in (messages if isinstance(messages, list) else ())
+        if isinstance(message, dict) and isinstance(content := message.get("content"), list)
         for part in content
-        if isinstance(part, dict) and part.get("type") in types
+        if isinstance(part, dict)
     ]
 
 
-def _url_of(part: dict[str, Any], field: str = "url") -> str:
-    source = part.get(part["type"])
+def _url_of(part: dict[str, Any], kind: str, field: str = "url") -> str:
+    source = part.get(kind)
     if not isinstance(text := source.get(field) if isinstance(source, dict) else source, str):
-        raise refused(f"An `{part['type']}` part needs `{part['type']}.{field}`.")
+        raise refused(f"An `{kind}` part needs `{kind}.{field}`.")
     return text
 
 
-async def _contents(parts: list[dict[str, Any]], fetcher: Fetcher) -> list[bytes]:
+async def _contents(parts: list[tuple[dict[str, Any], str]], fetcher: Fetcher) -> list[bytes]:
     if len(parts) > MAX_MEDIA_PARTS:
         raise unsupported("messages", f"a request may hold at most {MAX_MEDIA_PARTS} images and sounds")
-    places, total = asyncio.Semaphore(_CONCURRENT_FETCHES), 0
+    places, total = asyncio.Semaphore(_CONCURRENT_PARTS), 0
 
-    async def content_of(part: dict[str, Any]) -> bytes:
+    async def content_of(part: dict[str, Any], kind: str) -> bytes:
         nonlocal total
         async with places:
-            inline = part["type"] == "input_audio"
-            content = decode_base64(_url_of(part, "data")) if inline else await fetcher.fetch(_url_of(part))
+            inline = kind == "input_audio"
+            content = decode_base64(_url_of(part, kind, "data")) if inline else await fetcher.fetch(_url_of(part, kind))
         total += len(content)
         if total > MAX_REQUEST_MEDIA_BYTES:
             message = f"A request's media may total {MAX_REQUEST_MEDIA_BYTES >> 20} MiB."
             raise RequestError(Fault.TOO_LARGE, message, param="messages")
         return content
 
-    return await all_of(map(content_of, parts))
+    return await all_of(content_of(*part) for part in parts)

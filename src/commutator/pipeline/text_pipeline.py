@@ -102,6 +102,7 @@ class TextPipeline(Pipeline):
 
     async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
         request.inputs()
+        await inline_urls(request, self._fetcher)
         sent = TextRequest(request_id, msgspec.json.encode({**request.body, "encoding_format": "float"}), "embeddings")
         result = await self._migrator.last_output(sent, _EMBEDDINGS)
         vectors = [array("f", item.embedding) for item in sorted(result.data, key=lambda item: item.index)]

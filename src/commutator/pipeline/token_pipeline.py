@@ -83,7 +83,11 @@ class TokenPipeline(Pipeline):
         turn = self._preprocessor.conversations.plan(request)
         # The template prints the special tokens that it wants.
         tokens = await self._prompts.tokenize(turn.text, "messages", add_special_tokens=False)
-        return turn, await self._media.expand(request, tokens) if self._media else Prompt(tokens)
+        if self._media is None:
+            return turn, Prompt(tokens)
+        return turn, await self._media.expand(
+            request, tokens, lambda part: self._prompts.check_length(part, "messages")
+        )
 
     async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
         if request.echo and request.logprob_alternatives is not None:

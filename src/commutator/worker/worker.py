@@ -119,6 +119,8 @@ async def _publish_card(runtime: Runtime, activity: Activity) -> WorkerDetails:
         await runtime.store.put_blob(digest_of(content), content)
     context_length = limits.context_length or spec.folder.context_length(spec.context_length)
     tokens = spec.folder.token_spec(context_length, activity.block_size, spec.tool_parser, spec.reasoning_parser)
+    if spec.role == "prefill" and engine.kv_layout is None:
+        raise SetupError("With these arguments the engine cannot hand over KV, so it cannot be a prefill worker.")
     family = spec.folder.family if engine.takes_embeddings else None
     # KV or embeddings from other weights would give wrong answers, and no error.
     weights = (

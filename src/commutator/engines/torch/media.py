@@ -12,6 +12,7 @@ from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.devices import choose_device, choose_dtype
 from commutator.engines.torch.support import parse_options
 from commutator.multimodal.encoder import Encoder
+from commutator.multimodal.fetch import refused
 from commutator.protocol.errors import SetupError, invalid
 from commutator.protocol.messages import EncodeRequest, TokenRequest, unpack_tokens
 from commutator.transfer.claim import claim
@@ -34,13 +35,20 @@ def load_encoder(spec: EngineSpec) -> Encoder:
     @torch.inference_mode()
     def encode(request: EncodeRequest) -> tuple[list[int], Any]:
         tokens, rows = tower.encode(request.content, low_detail=request.low_detail)
+        _check_finite(rows)
         # The cache is in host memory, of which there is more.
         return tokens, rows.reshape(-1, rows.shape[-1]).to("cpu", copy=True).contiguous()
 
     return Encoder(encode, Offers(spec.listening))
 
 
-async def read_embeddings(request: TokenRequest, width: int) -> list[tuple[int, Tensor]]:
+def _check_finite(rows: Tensor) -> None:
+    """Masking does not stop a NaN, so it would reach the cached blocks that other requests share."""
+    if not rows.isfinite().all():
+        raise refused("The model's encoder overflows on this file.")
+
+
+async def read_embeddings(request: TokenRequest, width: int, as_dtype: torch.dtype) -> list[tuple[int, Tensor]]:
     """Each run of placeholders in the prompt: its position, and the rows that replace it."""
     tokens = unpack_tokens(request.prompt)
     runs = []
@@ -52,6 +60,7 @@ async def read_embeddings(request: TokenRequest, width: int) -> list[tuple[int, 
             raise invalid(f"Embeddings of shape {ticket['shape']} do not fit this model and prompt.", "messages")
         rows = torch.empty(ticket["shape"], dtype=dtype)
         await claim(ticket, rows, 0, writes=False)
+        _check_finite(rows := rows.to(as_dtype))
         position = span.offset
         for is_placeholder, group in itertools.groupby(within, placeholder.__eq__):
             length = len(list(group))

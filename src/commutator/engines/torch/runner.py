@@ -55,7 +55,7 @@ class TorchRunner:
 
     async def prepare(self, job: Job) -> None:
         if job.request.media:
-            job.embeddings = await read_embeddings(job.request, self.model.width)
+            job.embeddings = await read_embeddings(job.request, self.model.width, self.model.cache.slots.dtype)
         if job.request.json_schema:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 

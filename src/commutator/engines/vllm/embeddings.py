@@ -15,7 +15,7 @@ async def embedded_prompt(
     """The fields to add to the prompt, and the digest by which KV events will name each block that has media."""
     rows = torch.zeros(request.prompt_length, width, dtype=dtype)
     is_token = [True] * request.prompt_length
-    for position, run in await read_embeddings(request, width):
+    for position, run in await read_embeddings(request, width, dtype):
         rows[position : position + len(run)] = run
         is_token[position : position + len(run)] = [False] * len(run)
     digests = {

@@ -121,6 +121,8 @@ class Vllm(PromptEngine):
                         first = False
                         _count_cached(request, output, result.num_cached_tokens)
                     if request.prefill_only and result.kv_transfer_params:
+                        # With this, vLLM would report the prefill worker's cache hit in place of what it was sent.
+                        result.kv_transfer_params.pop("remote_prefill_cached_tokens", None)
                         output.token_ids = []
                         output.handoff = Handoff(
                             request.prompt_length, result.kv_transfer_params, result.num_cached_tokens or 0
