@@ -14,7 +14,7 @@ test: .venv/dev.stamp
 test-system: .venv/dev.stamp
 	$(BIN)/pytest tests/system tests/conformance $(ARGS)
 
-test-engines: .venv/nixl.stamp .peers/engines.stamp
+test-engines: .venv/nixl.stamp .peers/engines.stamp .peers/dynamo/installed.stamp
 	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
 
 lint: .venv/dev.stamp
@@ -61,7 +61,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev.stamp: .venv/serve.stamp
-	$(INSTALL) -c constraints.txt -e ".[torch,dev]"
+	$(INSTALL) -c constraints.txt -e ".[torch,dev]" -e compat
 	@# Only its chat templates are read.
 	$(INSTALL) --no-deps trl==1.20.0
 	touch $@

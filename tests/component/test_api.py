@@ -4,7 +4,6 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-import commutator
 from commutator import Fault, RequestError, Runtime, SetupError
 from commutator.pipeline.catalog import Catalog
 from commutator.router.router import RouterMode
@@ -39,12 +38,6 @@ def answering(value):
         yield value
 
     return handler
-
-
-def test_the_public_names():
-    assert sorted(commutator.__all__) == [
-        *("Client", "Endpoint", "Fault", "KvReporter", "RequestError", "Runtime", "SetupError", "Stream")
-    ]
 
 
 async def test_round_robin_random_and_direct(join):

@@ -31,6 +31,7 @@ def check(arguments: list[str]) -> int:
         flags.model,
         source=ModelSource.find(flags.model, flags.revision),
         trust_remote_code=bool(flags.trust_remote_code),
+        chat_template=flags.chat_template,
         tool_parser=flags.tool_call_parser,
         reasoning_parser=flags.reasoning_parser,
     )

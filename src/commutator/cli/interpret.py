@@ -29,6 +29,7 @@ _ENGINE_FLAGS = (
     "revision",
     "dtype",
     "trust_remote_code",
+    "chat_template",
     "tool_call_parser",
     "reasoning_parser",
     "extra_engine_args",
@@ -172,7 +173,8 @@ def _local_engine(
         raise SetupError(f"out={name} cannot read a GGUF file. Use out=llamacpp, or pass the model's folder.")
     _refuse_flags(flags, kind.unused_flags, f"with out={name}")
     if kind.takes_text and name != "llamacpp":
-        _refuse_flags(flags, ("tool_call_parser", "reasoning_parser"), f"with out={name}, which parses its own output")
+        own = ("chat_template", "tool_call_parser", "reasoning_parser")
+        _refuse_flags(flags, own, f"with out={name}, which renders and parses by itself")
     if name == "torch" and (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
     role: Role = flags.disaggregation_mode or ("decode" if flags.prefill_workers else "aggregated")
@@ -197,6 +199,7 @@ def _local_engine(
         block_size_chosen=flags.kv_cache_block_size is not None,
         dtype=flags.dtype or "auto",
         trust_remote_code=bool(flags.trust_remote_code),
+        chat_template=flags.chat_template,
         tool_parser=flags.tool_call_parser,
         reasoning_parser=flags.reasoning_parser,
         gpus=flags.gpus_per_worker,

@@ -32,11 +32,11 @@ def _choose_command(arguments: list[str]) -> str:
     return str(parser.parse_args(arguments[:1] or ["--help"]).command)
 
 
-def main() -> None:
-    arguments = sys.argv[1:]
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     command = _choose_command(arguments)
-    set_up_process()
     try:
+        set_up_process()
         if command == "check":
             leave(check(arguments[1:]))
         if command == "simulate":

@@ -58,6 +58,7 @@ def add_model_flags(add: Callable[..., object]) -> None:
     """Those that decide how a model's files are read."""
     add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
     add("--trust-remote-code", action="store_true", default=None, help="run the Python code that comes with the model")
+    add("--chat-template", metavar="FILE", help="a Jinja file to use in place of the model's own")
     for flag, names in (("--tool-call-parser", TOOL_PARSERS), ("--reasoning-parser", REASONING_PARSERS)):
         choices = (*names, NO_PARSER)
         add(flag, choices=choices, metavar="NAME", help=f"{', '.join(choices)} (default: from the chat template)")

@@ -48,7 +48,9 @@ class Instances:
             finally:
                 del self.connections[link.instance.id]
 
-        await link.keep(use)
+        # A model's worker speaks to frontends only.
+        if "card" not in link.instance.details:
+            await link.keep(use)
 
 
 def _static_instance(endpoint: Endpoint, address: str) -> Instance:

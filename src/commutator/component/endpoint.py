@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from commutator.component.client import Client, Instances
 from commutator.engines.function import TextFunctionEngine, TokenFunctionEngine, users_handler
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, EngineSpec
+from commutator.model.folder import NO_PARSER
+from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import SetupError
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import GENERATE, pack_tokens
+from commutator.protocol.messages import GENERATE, Task, pack_tokens
 from commutator.runtime import address
+from commutator.runtime.discovery import new_id
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
 from commutator.worker.activity import Activity
@@ -86,6 +89,8 @@ class Endpoint:
         self._membership = membership
         self._name = name
         self.kv = KvReporter()
+        # What callers will know this object's `serve` by.
+        self.instance_id = new_id()
 
     def __str__(self) -> str:
         return str(self._name)
@@ -98,7 +103,7 @@ class Endpoint:
         methods = {GENERATE: Method(users_handler(handler), request_type)}
 
         async def serve() -> None:
-            instance = await runtime.serve(self._name, methods, static=static)
+            instance = await runtime.serve(self._name, methods, static=static, instance_id=self.instance_id)
             try:
                 await asyncio.Event().wait()
             finally:
@@ -116,6 +121,10 @@ class Endpoint:
         revision: str | None = None,
         context_length: int | None = None,
         kv_cache_block_size: int = DEFAULT_BLOCK_SIZE,
+        tasks: Iterable[Task] | None = None,
+        chat_template: str | Path | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> Coroutine[Any, Any, None]:
         """Register a model with frontends, and be its engine until shutdown.
 
@@ -123,6 +132,14 @@ class Endpoint:
         """
         if takes not in ("tokens", "text") or kv_cache_block_size < 1 or (context_length or 1) < 1:
             raise SetupError('`takes` must be "tokens" or "text", and the lengths above 0.')
+        served = tuple(tasks or ())
+        for values, known in (
+            (served, get_args(Task) if takes == "text" else TokenFunctionEngine.tasks),
+            ([tool_call_parser], (*TOOL_PARSERS, NO_PARSER)),
+            ([reasoning_parser], (*REASONING_PARSERS, NO_PARSER)),
+        ):
+            if unknown := [value for value in values if value is not None and value not in known]:
+                raise SetupError(f"{unknown[0]!r} cannot be used here. Choose from {', '.join(known)}.")
         # Now, and not when it is awaited, so that an engine can report its cache from the start.
         self.kv._block_size = kv_cache_block_size
         runtime, timeouts = self._membership.runtime, self._membership.timeouts
@@ -131,11 +148,19 @@ class Endpoint:
             source = None if takes == "text" else await asyncio.to_thread(ModelSource.find, str(model), revision)
             listed = name or (source.name if source else str(model))
             spec = EngineSpec(
-                "function", listed, source=source, context_length=context_length, block_size=kv_cache_block_size
+                "function",
+                listed,
+                source=source,
+                context_length=context_length,
+                block_size=kv_cache_block_size,
+                chat_template=None if chat_template is None else str(chat_template),
+                tool_parser=tool_call_parser,
+                reasoning_parser=reasoning_parser,
             )
             if source:
                 await asyncio.to_thread(spec.folder.check)
             engine = TokenFunctionEngine(handler, listed) if source else TextFunctionEngine(handler)
+            engine.tasks = served or engine.tasks
             activity = Activity(engine, spec, self.kv._publisher)
             await serve_engine(runtime, self._name, activity, timeouts, lambda: None)
 

@@ -10,7 +10,7 @@ import msgspec
 from commutator.engines.resume import PromptEngine
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import DEPARTURES, Fault, RequestError, SetupError, invalid
-from commutator.protocol.messages import Logprobs, TextRequest, TokenOutput, TokenRequest, unpack_tokens
+from commutator.protocol.messages import Logprobs, Task, TextRequest, TokenOutput, TokenRequest, unpack_tokens
 
 Handler: TypeAlias = Callable[[Any], AsyncGenerator[Any, None]]
 
@@ -105,7 +105,7 @@ def _as_output(yielded: Any) -> TokenOutput:
 
 
 class TextFunctionEngine(TextEngine):
-    tasks = ("chat",)
+    tasks: tuple[Task, ...] = ("chat",)
 
     def __init__(self, handler: Handler) -> None:
         self._handler = users_handler(handler)

@@ -58,7 +58,7 @@ class KvTranslator:
     def __init__(self, kv: KvSink, rank: int, block_size: int) -> None:
         self._kv = kv
         self._rank = rank
-        self._block_size = block_size
+        self.block_size = block_size
         self._blocks: dict[int | bytes, _Block] = {}
         self._holds: Counter[int] = Counter()
         # Whether each hash that this batch touched was held before it.
@@ -75,7 +75,7 @@ class KvTranslator:
         """Call with each request sent to this rank, and the engine's digest for each block of it that has media."""
         self._recent.appendleft(request)
         if media_digests:
-            hashes = extend_block_hashes([], request.prompt, self._block_size, request.salt, request.media)
+            hashes = extend_block_hashes([], request.prompt, self.block_size, request.salt, request.media)
             shown = _as_shown(request)
             for block in media_digests.keys() & range(len(hashes)):
                 plain = self._hash(shown, block, request.salt, hashes[block - 1] if block else None)
@@ -85,10 +85,10 @@ class KvTranslator:
                 self._media_blocks.popitem(last=False)
 
     def _hash(self, tokens: bytes, block: int, salt: str, parent: int | None) -> int:
-        size = self._block_size * TOKEN_BYTES
-        return extend_block_hashes(
-            [], tokens[block * size : (block + 1) * size], self._block_size, salt, parent=parent
-        )[0]
+        size = self.block_size * TOKEN_BYTES
+        return extend_block_hashes([], tokens[block * size : (block + 1) * size], self.block_size, salt, parent=parent)[
+            0
+        ]
 
     def receive(self, frames: list[bytes]) -> None:
         """A message is a topic, a sequence number and a batch."""
@@ -99,6 +99,9 @@ class KvTranslator:
         except Exception as error:
             self._complain(error)
             return
+        self.apply(events)
+
+    def apply(self, events: list[Any]) -> None:
         for event in events:
             try:
                 self._apply(event)
@@ -141,7 +144,7 @@ class KvTranslator:
 
     def _translate(self, event: _Stored) -> list[list[int]]:
         """Nothing for a part of a block, or for a sliding window's blocks with gaps between them."""
-        if not event.block_hashes or len(event.token_ids) != len(event.block_hashes) * self._block_size:
+        if not event.block_hashes or len(event.token_ids) != len(event.block_hashes) * self.block_size:
             return []
         # With speculative decoding, SGLang keys its cache by each token and the next.
         tokens = pack_tokens(token[0] if isinstance(token, list) else token for token in event.token_ids)
@@ -160,7 +163,7 @@ class KvTranslator:
     def _hashes_of(self, event: _Stored, tokens: bytes, parent: int | None) -> list[int]:
         salt = _salt_of(event)
         if not (self._media_blocks and event.extra_keys):
-            return extend_block_hashes([], tokens, self._block_size, salt, parent=parent)
+            return extend_block_hashes([], tokens, self.block_size, salt, parent=parent)
         hashes = []
         for block, keys in zip(range(len(event.block_hashes)), event.extra_keys, strict=True):
             parent = self._hash(tokens, block, salt, parent)
@@ -170,7 +173,7 @@ class KvTranslator:
 
     def _ancestors_of(self, tokens: bytes) -> list[int]:
         """An engine announces a block once. One that was cached before we listened is found in a request of ours."""
-        block_bytes = self._block_size * TOKEN_BYTES
+        block_bytes = self.block_size * TOKEN_BYTES
         found = set()
         for request in self._recent:
             shown = _as_shown(request)
@@ -182,7 +185,7 @@ class KvTranslator:
         if len(found) != 1:
             return []
         prefix, salt, media = found.pop()
-        return extend_block_hashes([], prefix, self._block_size, salt, media)
+        return extend_block_hashes([], prefix, self.block_size, salt, media)
 
     def _remove(self, event: _Removed) -> None:
         for name in event.block_hashes:

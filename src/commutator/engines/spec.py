@@ -32,6 +32,8 @@ class EngineSpec:
     block_size_chosen: bool = False
     dtype: str = "auto"
     trust_remote_code: bool = False
+    # A file to use in place of the model's own template.
+    chat_template: str | None = None
     # None leaves the choice to the chat template.
     tool_parser: str | None = None
     reasoning_parser: str | None = None
@@ -67,7 +69,9 @@ class EngineSpec:
     @cached_property
     def folder(self) -> ModelFolder:
         return ModelFolder(
-            folder_for_gguf(self.model.gguf) if self.model.gguf else self.model.folder, self.trust_remote_code
+            folder_for_gguf(self.model.gguf) if self.model.gguf else self.model.folder,
+            self.trust_remote_code,
+            self.chat_template,
         )
 
 

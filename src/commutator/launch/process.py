@@ -16,6 +16,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
+from commutator.launch.logs import set_up_logging
+
 log = logging.getLogger(__name__)
 
 # A part of a process. It returns the exit status if it ends by itself.
@@ -26,20 +28,8 @@ _MENTION_WAIT_S = 1.0
 _EXIT_S = 2.0
 
 
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
-
-
 def set_up_process() -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    for name in ("commutator", "uvicorn"):
-        logger = logging.getLogger(name)
-        logger.handlers = [handler]
-        logger.propagate = False
-        logger.setLevel(logging.INFO)
+    set_up_logging("commutator", "uvicorn")
     # Each stream is a connection, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)

@@ -31,7 +31,8 @@ _MENTION_WAIT_S = 2.0
 class Launch:
     """Making one does all that blocks. The input is opened first, so that a mistake in it costs no download."""
 
-    def __init__(self, config: LaunchConfig) -> None:
+    def __init__(self, config: LaunchConfig, on_ready: Callable[[str, str], object] = lambda url, model: None) -> None:
+        self._on_ready = on_ready
         self._config = config
         self._signals = Signals()
         self._store = make_store(config.discovery)
@@ -94,11 +95,15 @@ class Launch:
 
     async def _announce_http(self, catalog: Catalog, url: str) -> None:
         if self._workers:
-            log.info("Ready: %s is served at %s/v1", await _own_model(catalog, self._workers), url)
+            name = await _own_model(catalog, self._workers)
+            log.info("Ready: %s is served at %s/v1", name, url)
             listed = set(catalog.models)
         else:
             log.info("Ready: discovered models are served at %s/v1", url)
             listed = set()
+            await catalog.wait_until(lambda: catalog.models)
+            name = next(iter(catalog.models))
+        self._on_ready(f"{url}/v1", name)
         while True:
             await catalog.wait_until(lambda: catalog.models.keys() != listed)  # noqa: B023
             for name in sorted(catalog.models.keys() ^ listed):

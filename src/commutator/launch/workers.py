@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
+
+import msgspec
 
 from commutator.engines.media import prepare_encoding
 from commutator.engines.registry import ENGINES, prepare_engine
 from commutator.engines.spec import EngineSpec
+from commutator.launch.children import Child
 from commutator.launch.config import LaunchConfig, LocalEngine
 from commutator.launch.placement import Placement, place, usable_cores, visible_gpus
 from commutator.launch.process import Signals
@@ -62,14 +65,18 @@ class LocalWorkers:
         first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
         self._own = WorkerProcess(first, signals) if in_process else None
         self._children = [
-            (_placed(first, index, where, engine), where.environment) for index, where in enumerate(placements)
+            partial(_start, _placed(first, index, where, engine), where) for index, where in enumerate(placements)
         ]
 
     async def run(self, runtime: Runtime) -> None:
         if self._own:
             await self._own.serve(runtime, self.ready.set)
         else:
-            await Supervisor(self._children, self.ready.set, self._drain_left_s).run()
+            await Supervisor("Worker", self._children, self.ready.set, self._drain_left_s).run()
+
+
+def _start(config: WorkerConfig, where: Placement) -> Child:
+    return Child("commutator.launch.worker_child", msgspec.to_builtins(asdict(config)), where.environment)
 
 
 def _placed(first: WorkerConfig, index: int, where: Placement, engine: LocalEngine) -> WorkerConfig:

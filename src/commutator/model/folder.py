@@ -41,7 +41,8 @@ _LARGEST_REAL_CONTEXT = 1 << 30
 
 
 class ModelFolder:
-    def __init__(self, path: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, path: str, trust_remote_code: bool = False, chat_template: str | None = None) -> None:
+        self._chat_template = chat_template
         self.path = Path(path)
         self._trust_remote_code = trust_remote_code
         self.config = self.read_json("config.json")
@@ -189,6 +190,11 @@ class ModelFolder:
     @cached_property
     def templates(self) -> dict[str, str]:
         """The chat template, and the one for requests with tools if that is another."""
+        if self._chat_template is not None:
+            text = _read_text(Path(self._chat_template).expanduser())
+            if not text or not text.strip():
+                raise SetupError(f"The chat template {self._chat_template} is missing or empty. Pass a Jinja file.")
+            return {TEMPLATE_FILE: text}
         configs = [self._tokenizer_config, self.read_json("chat_template.json")]
         # The second is the processor's, which is the one that knows of media.
         first, second = (config.get("chat_template") for config in configs[:: -1 if self.family else 1])

@@ -35,7 +35,8 @@ class Splitter:
             # The prefill pool's rate stands for both sides, since a decode worker may never see a long prompt.
             token_s = prefill.costs.token_s
             paused = here.requests - here.waiting
-            local_s = (here.queued_tokens + ticket.new_tokens * (1 + _PAUSE * paused)) * token_s
+            # Its own tokens are among those queued.
+            local_s = (here.queued_tokens + ticket.new_tokens * _PAUSE * paused) * token_s
             remote_s = (there.queued_tokens + new_tokens) * token_s + _OVERHEAD_S
             if there.full or remote_s >= local_s:
                 return None

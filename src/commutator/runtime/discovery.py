@@ -1,6 +1,7 @@
 """Who is alive and what they serve: instance records in a store."""
 
 import logging
+import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
@@ -40,6 +41,10 @@ class Instance(msgspec.Struct, frozen=True):
 
 class _Versioned(msgspec.Struct):
     version: int
+
+
+def new_id() -> int:
+    return secrets.randbits(63)
 
 
 def static_id(endpoint: Endpoint) -> int:

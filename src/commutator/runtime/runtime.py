@@ -1,7 +1,6 @@
 """One process's membership: its lease in discovery, its port and its connections."""
 
 import asyncio
-import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ import msgspec
 from commutator.protocol.errors import RequestError
 from commutator.runtime.address import Endpoint
 from commutator.runtime.client import Connection
-from commutator.runtime.discovery import RECORD_VERSION, Instance, static_id
+from commutator.runtime.discovery import RECORD_VERSION, Instance, new_id, static_id
 from commutator.runtime.network import Listening, listen
 from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.server import Method, Server
@@ -44,6 +43,7 @@ class Runtime:
         details: dict[str, Any] | None = None,
         *,
         static: bool = False,
+        instance_id: int | None = None,
     ) -> Instance:
         """Start to answer calls as a new instance of `endpoint`. A static one is not announced."""
         async with self._starting:
@@ -54,7 +54,7 @@ class Runtime:
                 await self._server.start(listener)
         instance = Instance(
             RECORD_VERSION,
-            static_id(endpoint) if static else secrets.randbits(63),
+            static_id(endpoint) if static else instance_id or new_id(),
             endpoint,
             self._listening.advertised_host,
             self._server.port,

@@ -84,7 +84,9 @@ class Server:
 
     def add(self, instance: int, methods: Mapping[str, Method]) -> None:
         if instance in self.instances:
-            raise SetupError("This static endpoint is already served, and can have only one instance.")
+            raise SetupError(
+                "This endpoint is already served. A static one, or one `Endpoint` object, has only one instance."
+            )
         self.instances[instance] = _Served(methods)
 
     def withdraw(self, instance: int) -> None:

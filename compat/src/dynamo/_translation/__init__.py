@@ -1,0 +1,1 @@
+"""From Dynamo's flags and variables to commutator's. Internal."""

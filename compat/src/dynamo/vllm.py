@@ -1,0 +1,6 @@
+"""`python -m dynamo.vllm`."""
+
+from dynamo._translation.commands import run, vllm
+
+if __name__ == "__main__":
+    run(vllm)

@@ -1,0 +1,50 @@
+"""The log: plain lines for people, or JSON for collectors."""
+
+import json
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+
+from commutator.protocol.errors import SetupError
+
+LEVEL_VARIABLE = "COMMUTATOR_LOG"
+FORMAT_VARIABLE = "COMMUTATOR_LOG_FORMAT"
+_LEVELS = ("debug", "info", "warning", "error")
+
+
+class _Plain(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+def set_up_logging(*names: str) -> None:
+    """For the loggers with these names. The choices are in the environment, so that child processes inherit them."""
+    level = os.environ.get(LEVEL_VARIABLE, "").lower() or "info"
+    form = os.environ.get(FORMAT_VARIABLE, "").lower() or "text"
+    for variable, value, known in ((LEVEL_VARIABLE, level, _LEVELS), (FORMAT_VARIABLE, form, ("text", "json"))):
+        if value not in known:
+            raise SetupError(f"{variable} is {value!r}. Set it to one of {', '.join(known)}.")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Json() if form == "json" else _Plain())
+    for name in names:
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(level.upper())

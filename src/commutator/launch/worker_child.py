@@ -1,0 +1,30 @@
+"""The program of a supervised worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from commutator.launch.children import be_child
+from commutator.launch.process import Signals
+from commutator.launch.worker_process import WorkerConfig, WorkerProcess
+from commutator.runtime.discovery import make_store
+from commutator.runtime.network import cluster_secret
+from commutator.runtime.runtime import Runtime
+
+
+def _main(task: Any, announce: Callable[..., None]) -> None:
+    config = msgspec.convert(task, WorkerConfig)
+    signals = Signals()
+    worker = WorkerProcess(config, signals)
+
+    async def serve() -> None:
+        store = make_store(config.discovery)
+        async with Runtime(store, lambda: config.listening, cluster_secret(), config.timeouts.stuck_s) as runtime:
+            await worker.serve(runtime, announce)
+
+    signals.run(serve())
+
+
+if __name__ == "__main__":
+    be_child(_main)

@@ -1,0 +1,28 @@
+"""Against the real Dynamo, and under Beam's handler for it."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.conformance.subjects import PEERS, VLLM_ENVIRONMENT
+from tests.support.dynamo import answers_of_the_modern_worker, programs_in
+from tests.support.models import SMOLLM
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
+
+
+def test_one_worker_file_gives_the_same_answers_on_both(tmp_path, smollm):
+    with programs_in(tmp_path / "theirs", PEERS / "dynamo" / "bin" / "python") as programs:
+        theirs = answers_of_the_modern_worker(programs, smollm.folder)
+    with programs_in(tmp_path / "ours") as programs:
+        assert answers_of_the_modern_worker(programs, smollm.folder) == theirs
+
+
+def test_beams_own_handler_completes_a_pipeline_on_vllm():
+    python = PEERS / "vllm" / "bin" / "python"
+    with tempfile.TemporaryDirectory() as folder, programs_in(Path(folder), python, **VLLM_ENVIRONMENT) as programs:
+        pipeline = programs.start("beam_on_dynamo.py", SMOLLM)
+        assert pipeline.process.wait(1000) == 0, pipeline.log
+        assert "ANSWER The capital of France is Paris" in pipeline.log
+        assert "ANSWER One, two, three, four" in pipeline.log
