@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system test-engines lint format bench-engine bench-frontend bench-failover bench-routing bench-transfer pins
+.PHONY: serve test test-system test-engines lint format bench bench-engine bench-failover bench-routing bench-transfer pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
@@ -30,8 +30,10 @@ format: .venv/dev.stamp
 bench-engine: .venv/serve.stamp
 	$(BIN)/python benchmarks/engine_throughput.py $(ARGS)
 
-bench-frontend: .venv/serve.stamp .peers/dynamo/installed.stamp
-	$(BIN)/python benchmarks/frontend_cpu.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
+bench: .venv/dev.stamp .peers/dynamo/installed.stamp .peers/tools/installed.stamp
+	$(BIN)/python benchmarks/frontend_cpu.py $(ARGS)
+	$(BIN)/python benchmarks/frontend_limits.py
+	$(BIN)/python benchmarks/frontend_outside.py
 
 bench-failover: .venv/serve.stamp .peers/dynamo/installed.stamp
 	$(BIN)/python benchmarks/failover_gap.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
@@ -77,6 +79,11 @@ $(BIN)/python:
 	.peers/dynamo/bin/pip install --quiet --no-deps ai-dynamo==1.6.1
 	.peers/dynamo/bin/pip install --quiet ai-dynamo-runtime==1.6.1 aiohttp kubernetes msgspec prometheus-client \
 		pyzmq redis tqdm transformers zstandard
+	touch $@
+
+.peers/tools/installed.stamp:
+	$(PYTHON) -m venv .peers/tools
+	.peers/tools/bin/pip install --quiet aiperf==0.13.0 smg==1.13.0
 	touch $@
 
 .peers/engines.stamp: tests/conformance/install.sh | .venv/dev.stamp

@@ -11,6 +11,9 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+PEERS = Path(__file__).parents[1] / ".peers"
+DYNAMO_PYTHON = PEERS / "dynamo" / "bin" / "python"
+
 
 class Deployment:
     """Processes that share one HTTP port, one discovery folder and one log, all on loopback."""

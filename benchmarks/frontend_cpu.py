@@ -1,140 +1,200 @@
-"""Frontend CPU per streamed token, against NVIDIA Dynamo's. Linux only.
+"""A frontend's CPU for each kind of work, against NVIDIA Dynamo's. Linux only.
 
-Each frontend has one core to itself, routes by KV cache, and fronts two simulated workers with the same timing
-formula. The workers and this client share the other cores. Both stay up and take the load in turns, so that
-a machine whose speed drifts treats them alike.
+Each frontend has one core to itself, with KV routing, migration and metrics on, and fronts two simulated workers with
+the same timing formula. The workers and this client share the other cores. Both stay up and take the same requests in
+turns, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
-import asyncio
 import os
-import random
-import re
 import statistics
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import uvloop
-from deployments import deployment, raw_request
+from deployments import DYNAMO_PYTHON, deployment
+from light_client import chat, send_all
+from prose import Prose
 
 from commutator.model.source import ModelSource
 
-WORKERS = 2
-BLOCK_SIZE = 16
-BLOCKS = 16384
+SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.3-2b-instruct"
 FRONTEND_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
-WORDS = (Path(__file__).parents[1] / "LICENSE").read_text().split()
+BLOCKS = 16384
+# Slow enough that each token is a write of its own, and so fast that the workers never wait.
+PACED, INSTANT = 0.5, 1000
+LONG_WORDS = 3400
 
 
-def commutator_commands(side, folder, options):
-    flags = f"--model-name m --workers {WORKERS} --kv-cache-block-size {BLOCK_SIZE} -- --kv-cache-blocks {BLOCKS}"
-    workers = [*side.commutator, "in=dyn://bench.sim.generate", "out=sim", folder, *flags.split()]
-    return side.our_frontend(), [*workers, "--speedup", options.speedup]
+def our_workers(side, folder, speedup):
+    engine = ["--", "--kv-cache-blocks", BLOCKS, "--speedup", speedup]
+    return [
+        *side.commutator,
+        "in=dyn://bench.sim.generate",
+        "out=sim",
+        folder,
+        "--model-name=m",
+        "--workers=2",
+        *engine,
+    ]
 
 
-def dynamo_commands(side, folder, options):
-    workers = (
-        f"-m dynamo.mocker --model-name m --num-workers {WORKERS} --block-size {BLOCK_SIZE} "
-        f"--num-gpu-blocks-override {BLOCKS} --speedup-ratio {options.speedup} --model-path"
+def dynamo_commands(side, folder, speedup):
+    best = ["--router-mode", "kv", "--migration-limit", 3, "--tokenizer", "fastokens"]
+    engine = (
+        f"--model-name m --num-workers 2 --block-size 16 --num-gpu-blocks-override {BLOCKS} --speedup-ratio {speedup}"
     )
-    frontend = [*side.dynamo_frontend(options.dynamo_python), "--router-mode", "kv", "--tokenizer", "fastokens"]
-    return frontend, [options.dynamo_python, *workers.split(), folder]
+    mocker = [DYNAMO_PYTHON, "-m", "dynamo.mocker", "--model-path", folder, *engine.split()]
+    return [*side.dynamo_frontend(DYNAMO_PYTHON), *best], mocker
+
+
+@dataclass
+class Frontend:
+    processes: list[psutil.Process]
+    port: int
+
+    def cpu_s(self):
+        """The scheduler's own count, which is finer than the ticks in `cpu_times`."""
+        # Linux names a process's CPU clock by the complement of its id.
+        return sum(time.clock_gettime((~process.pid << 3) | 2) for process in self.processes)
+
+    def run(self, requests, connections, pause_s=0.0):
+        """The responses, and the CPU and wall time that they took."""
+        cpu_s, started_s = self.cpu_s(), time.perf_counter()
+        responses = uvloop.run(send_all(self.port, requests, connections, pause_s))
+        wall_s = time.perf_counter() - started_s
+        # For work that follows an answer, such as indexing its KV events.
+        time.sleep(0.1)
+        return responses, self.cpu_s() - cpu_s, wall_s
+
+
+def pinned(side, command):
+    return psutil.Process(side.start("taskset", "-c", FRONTEND_CORE, *command).pid)
 
 
 @contextmanager
-def pinned(commands, folder, options):
-    """Yields the frontend's process and port."""
-    with deployment() as side:
-        frontend, workers = commands(side, folder, options)
-        process = side.start("taskset", "-c", FRONTEND_CORE, *frontend)
-        side.start(*workers)
-        side.wait_until_listed()
-        yield psutil.Process(process.pid), side.port
+def both(model, speedup):
+    folder = ModelSource.find(model).folder
+    with deployment() as ours, deployment() as theirs:
+        frontend, workers = dynamo_commands(theirs, folder, speedup)
+        processes = pinned(ours, ours.our_frontend()), pinned(theirs, frontend)
+        ours.start(*our_workers(ours, folder, speedup))
+        theirs.start(*workers)
+        theirs.wait_until_listed()
+        ours.wait_until_listed(2)
+        yield [Frontend([process], side.port) for process, side in zip(processes, (ours, theirs), strict=True)]
 
 
-class Stream(asyncio.Protocol):
-    """Keeps what arrives and parses it afterwards, so that the client is never what holds the frontend back."""
-
-    def __init__(self, body):
-        self.request = raw_request("/v1/chat/completions", body)
-        self.reads = []
-        self.done = asyncio.get_running_loop().create_future()
-
-    def connection_made(self, transport):
-        transport.write(self.request)
-
-    def data_received(self, data):
-        self.reads.append(data)
-
-    def connection_lost(self, error):
-        self.done.set_result(b"".join(self.reads))
-
-
-async def load(port, streams, tokens, rng):
-    """Returns how many events and how many reads there were."""
-
-    async def one():
-        body = {
-            "model": "m",
-            "messages": [{"role": "user", "content": " ".join(rng.choices(WORDS, k=30))}],
-            "max_tokens": tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        _, stream = await asyncio.get_running_loop().create_connection(lambda: Stream(body), "127.0.0.1", port)
-        response = await stream.done
-        assert re.findall(rb'"completion_tokens":(\d+)', response)[-1:] == [b"%d" % tokens], response[-500:]
-        return response.count(b"data: {"), len(stream.reads)
-
-    async with asyncio.timeout(600):
-        results = await asyncio.gather(*(one() for _ in range(streams)))
-    return [sum(column) for column in zip(*results, strict=True)]
-
-
-def measure(frontend, port, options, seed):
-    cpu_before, started = sum(frontend.cpu_times()[:2]), time.perf_counter()
-    events, reads = uvloop.run(load(port, options.streams, options.tokens, random.Random(seed)))
-    cpu_s, wall_s = sum(frontend.cpu_times()[:2]) - cpu_before, time.perf_counter() - started
-    tokens = options.streams * options.tokens
-    cost_us = cpu_s / tokens * 1e6
-    return cost_us, (
-        f"{cost_us:5.1f} µs/token, {tokens / wall_s:5.0f} tokens/s, {events / tokens:.2f} events and "
-        f"{reads / tokens:.2f} reads a token, {frontend.memory_info().rss >> 20} MiB"
+def compare(label, frontends, rounds, make_requests, measure):
+    """Prints and returns both medians. The first round only warms up."""
+    results = [[], []]
+    for _ in range(rounds + 1):
+        requests = make_requests()
+        for frontend, own in zip(frontends, results, strict=True):
+            own.append(measure(frontend, requests))
+    ours, theirs = ([value for value, _ in own[1:]] for own in results)
+    ratios = [other / one for one, other in zip(ours, theirs, strict=True)]
+    medians = statistics.median(ours), statistics.median(theirs)
+    print(
+        f"{label}: ours {medians[0]:,.2f}, theirs {medians[1]:,.2f}; theirs over ours {medians[1] / medians[0]:.2f} "
+        f"({min(ratios):.2f} to {max(ratios):.2f})\n    ours {results[0][-1][1]}; theirs {results[1][-1][1]}",
+        flush=True,
     )
+    return medians
 
 
-def main(options):
+def per_token(frontend, requests):
+    responses, cpu_s, wall_s = frontend.run(requests, len(requests))
+    tokens = sum(response.usage("completion") for response in responses)
+    events, reads = sum(one.body.count(b"data: {") for one in responses), sum(len(one.reads) for one in responses)
+    note = f"{tokens / wall_s:,.0f} tokens/s, {events / tokens:.2f} events and {reads / tokens:.2f} reads a token"
+    return cpu_s / tokens * 1e6, f"{note}, {frontend.processes[0].memory_info().rss / 1e6:.0f} MB"
+
+
+def per_request(frontend, requests):
+    responses, cpu_s, _ = frontend.run(requests, 8)
+    length = statistics.mean(response.usage("prompt") for response in responses)
+    return cpu_s / len(requests) * 1e3, f"{length:,.0f} prompt tokens"
+
+
+def saturated(frontend, requests):
+    responses, cpu_s, wall_s = frontend.run(requests, len(requests))
+    tokens = sum(response.usage("completion") for response in responses)
+    reads = sum(len(response.reads) for response in responses)
+    return tokens / wall_s, f"{cpu_s / wall_s:.0%} of the core, {reads / tokens:.2f} reads a token"
+
+
+def first_token(frontend, requests):
+    waits_ms = sorted(response.first_token_s * 1e3 for response in frontend.run(requests, 1, 0.01)[0])
+    return statistics.median(waits_ms), f"p90 {waits_ms[len(waits_ms) * 9 // 10]:.2f} ms"
+
+
+def measure_all(rounds, only):
+    prose, costs = Prose(), {}
+    conversations = [[prose.take(LONG_WORDS)] for _ in range(16)]
+
+    def prompts(count, words, tokens):
+        return lambda: [chat(prose.take(words), tokens) for _ in range(count)]
+
+    def next_turns():
+        for turns in conversations:
+            turns += [prose.take(40), prose.take(40)]
+        return [chat(turns, 1) for turns in conversations]
+
+    long_prompts = prompts(16, LONG_WORDS, 1)
+    plan = {
+        (SMOLLM, PACED): [("Streamed token (µs)", prompts(128, 30, 300), per_token)],
+        (SMOLLM, INSTANT): [
+            ("Short request (ms)", prompts(800, 12, 1), per_request),
+            ("4,000 tokens, SmolLM2 (ms)", long_prompts, per_request),
+            ("Next turn after 4,000 tokens (ms)", next_turns, per_request),
+            ("first token at low load (ms)", prompts(100, 12, 1), first_token),
+            ("tokens/s at saturation", prompts(128, 12, 600), saturated),
+        ],
+        (GRANITE, INSTANT): [("4,000 tokens, Granite (ms)", long_prompts, per_request)],
+    }
+    for setting, cases in plan.items():
+        if cases := [case for case in cases if only in case[0]]:
+            with both(*setting) as frontends:
+                for label, make_requests, measure in cases:
+                    medians = compare(label, frontends, rounds, make_requests, measure)
+                    costs |= {label: medians} if measure in (per_token, per_request) else {}
+    return costs
+
+
+def plot(costs, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for side, (name, colour) in enumerate((("commutator", "#2563eb"), ("Dynamo 1.6.1", "#a8afbd"))):
+        places = [row + 0.4 * side - 0.2 for row in range(len(costs))]
+        bars = axes.barh(places, [pair[side] / pair[1] for pair in costs.values()], 0.38, label=name, color=colour)
+        axes.bar_label(bars, [f"{pair[side]:.3g}" for pair in costs.values()], padding=3)
+    axes.set(yticks=range(len(costs)), yticklabels=list(costs), xlim=(0, 1.1), xticks=[], ylim=(len(costs) - 0.5, -0.5))
+    axes.set_title("Frontend CPU, each row scaled to Dynamo's. Shorter is better.", fontsize=10)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def leave_the_frontends_core():
     if not OTHER_CORES:
         sys.exit("This benchmark needs at least two cores.")
     os.sched_setaffinity(0, OTHER_CORES)
-    folder = ModelSource.find(options.model).folder
-    with (
-        pinned(commutator_commands, folder, options) as our_side,
-        pinned(dynamo_commands, folder, options) as their_side,
-    ):
-        costs = {"commutator": [], "dynamo": []}
-        for number in range(options.rounds + 1):
-            for name, side in zip(costs, (our_side, their_side), strict=True):
-                cost_us, summary = measure(*side, options, number)
-                if number > 0:  # The first round warms both up.
-                    costs[name].append(cost_us)
-                    print(f"round {number}: {name:10} {summary}", flush=True)
-    ours, theirs = (statistics.median(values) for values in costs.values())
-    ratios = [one / other for one, other in zip(*costs.values(), strict=True)]
-    print(f"medians: commutator {ours:.1f}, Dynamo {theirs:.1f} µs/token")
-    print(f"ratio: {ours / theirs:.2f}, by round {min(ratios):.2f} to {max(ratios):.2f} (the target is at most 0.5)")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dynamo-python", required=True, help="the Python of an environment that has Dynamo")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--streams", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=600, help="in each stream")
-    parser.add_argument("--speedup", type=float, default=0.5, help="of the workers; keep it low so no writes merge")
     parser.add_argument("--rounds", type=int, default=5)
-    main(parser.parse_args())
+    parser.add_argument("--only", default="", help="the cases whose label has this text")
+    parser.add_argument("--plot", type=Path, metavar="FILE")
+    flags = parser.parse_args()
+    leave_the_frontends_core()
+    costs = measure_all(flags.rounds, flags.only)
+    if flags.plot:
+        plot(costs, flags.plot)

@@ -1,9 +1,9 @@
-"""An engine that makes a token every 20 ms. It runs as `out=pytok:`, and as a script it is a Dynamo worker."""
+"""An engine that makes a token every 20 ms, or `--token-s`. It runs as `out=pytok:`, or as a Dynamo worker."""
 
 import asyncio
 import sys
 
-TOKEN_S = 0.02
+TOKEN_S = float(sys.argv[sys.argv.index("--token-s") + 1]) if "--token-s" in sys.argv else 0.02
 # Whole words in SmolLM2's vocabulary.
 WORDS = (260, 282, 284, 288)
 

@@ -10,6 +10,7 @@ import openai
 from commutator.engines.media import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.frontend.http_server import HttpInput, HttpServer
+from commutator.frontend.monitor import Monitor
 from commutator.pipeline.catalog import Catalog
 from commutator.router.router import RouterMode
 from commutator.router.split import SplitMode
@@ -29,6 +30,7 @@ class Stack:
         self._exits = exits
         self.store = store
         self.catalog = catalog
+        self.monitor = Monitor(catalog)
         self.url = url
         self.activities = {}
         self.http = httpx2.AsyncClient(base_url=url, trust_env=False, timeout=60)
@@ -82,6 +84,6 @@ async def open_stack(
         await exits.enter_async_context(running(catalog.run()))
         server = HttpServer(HttpInput("127.0.0.1", 0, **http_options))
         stack = Stack(exits, store, catalog, server.url)
-        stack.serving = await exits.enter_async_context(running(server.serve(catalog, drain_s)))
+        stack.serving = await exits.enter_async_context(running(server.serve(stack.monitor, drain_s)))
         exits.push_async_callback(stack.http.aclose)
         yield stack

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser
+from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser, goals_of
 from commutator.engines.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
@@ -25,6 +25,10 @@ from commutator.runtime.stores.location import MEMORY
 from commutator.worker.worker import Timeouts
 
 _URL_SCHEMES = ("http://", "https://", "grpc://")
+_HTTP_FLAGS = (
+    "http_host", "http_port", "api_key", "tls_cert", "tls_key", "frontend_workers", "dynamo_metrics",
+    "ttft_ms", "itl_ms",
+)  # fmt: skip
 _ENGINE_FLAGS = (
     "revision",
     "dtype",
@@ -52,6 +56,10 @@ _ENGINE_FLAGS = (
 def interpret(command: str, arguments: list[str]) -> LaunchConfig:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     flags = command_parser(command).parse_intermixed_args(arguments[:split])
+    # From here on a range stands for its upper end.
+    given = {"decode": flags.workers, "prefill": flags.prefill_workers}
+    flags.sizes = {pool: size for pool, size in given.items() if size and size.least < size.most}
+    flags.workers, flags.prefill_workers = (size and size.most for size in given.values())
     engine_arguments = tuple(arguments[split + 1 :])
     words = [*flags.words, "in=http"] if command == "serve" else flags.words
     models = [word for word in words if not word.startswith(("in=", "out="))]
@@ -103,7 +111,9 @@ def _input(text: str | None, flags: Namespace) -> Input:
         text = "text" if on_terminal else "stdin"
     if text == "http":
         return _http_input(flags)
-    _refuse_flags(flags, ("http_host", "http_port", "api_key", "tls_cert", "tls_key"), f"with in={text}. Use in=http")
+    _refuse_flags(flags, _HTTP_FLAGS, f"with in={text}. Use in=http")
+    if flags.sizes:
+        raise SetupError("Only a command with in=http sees the latencies that MIN:MAX goes by. Give a fixed count.")
     if text == "text":
         if not on_terminal:
             raise SetupError("in=text needs a terminal. For a pipe, use in=stdin.")
@@ -131,7 +141,14 @@ def _http_input(flags: Namespace) -> HttpInput:
         raise SetupError("--tls-cert is empty. Give the certificate's file.")
     port = DEFAULT_HTTP_PORT if flags.http_port is None else flags.http_port
     return HttpInput(
-        flags.http_host or DEFAULT_HTTP_HOST, port, api_key and api_key.strip(), flags.tls_cert, flags.tls_key
+        flags.http_host or DEFAULT_HTTP_HOST,
+        port,
+        api_key and api_key.strip(),
+        flags.tls_cert,
+        flags.tls_key,
+        flags.frontend_workers or 1,
+        bool(flags.dynamo_metrics),
+        goals_of(flags),
     )
 
 
@@ -141,8 +158,6 @@ def _check_remote(source: Input, flags: Namespace, model: str | None, engine_arg
     if model is not None or engine_arguments:
         raise SetupError("With out=dyn the workers hold the models. Give MODEL and engine arguments to them.")
     _refuse_flags(flags, _ENGINE_FLAGS, "with out=dyn. Give it to the workers")
-    if isinstance(source, HttpInput):
-        _refuse_flags(flags, ("model_name",), "with in=http out=dyn. Give it to the workers")
 
 
 def _kind_of_url(url: str) -> str:
@@ -220,6 +235,7 @@ def _local_engine(
         status_port=flags.status_port,
         prefill_workers=flags.prefill_workers or 0,
         encode_workers=flags.encode_workers or 0,
+        sizes=flags.sizes,
     )
 
 
@@ -245,10 +261,12 @@ def _check_discovery(config: LaunchConfig) -> None:
     one_process = (
         isinstance(engine, LocalEngine)
         and not isinstance(config.input, Endpoint)
+        and not engine.sizes
+        and not (isinstance(config.input, HttpInput) and config.input.processes > 1)
         and not replace(engine, workers=None if engine.workers == 1 else engine.workers).needs_supervisor
     )
     if config.discovery == MEMORY and not one_process:
         raise SetupError(
-            "--discovery memory works within one process, so not with dyn, several workers, --gpus-per-worker "
-            "or out=vllm. Leave it out."
+            "--discovery memory works within one process, so not with dyn, several workers or frontends, "
+            "--gpus-per-worker or out=vllm. Leave it out."
         )

@@ -1,12 +1,12 @@
 """The `commutator` command."""
 
 import argparse
+import importlib
 import os
 import sys
 import traceback
 from importlib.metadata import version
 
-from commutator.cli.check import check
 from commutator.cli.interpret import interpret
 from commutator.launch.process import leave, set_up_process
 from commutator.launch.run import Launch
@@ -15,6 +15,7 @@ from commutator.protocol.errors import SetupError
 _COMMANDS = {
     "serve": "serve a model over the OpenAI API",
     "run": "join any input to any engine",
+    "status": "show the models and workers that are running, and what is wrong",
     "check": "show how a model's files are understood, without loading its weights",
     "simulate": "compare routing modes on a trace of requests",
 }
@@ -37,13 +38,9 @@ def main(arguments: list[str] | None = None) -> None:
     command = _choose_command(arguments)
     try:
         set_up_process()
-        if command == "check":
-            leave(check(arguments[1:]))
-        if command == "simulate":
-            # Imported here, so that a server does not pay for it.
-            from commutator.cli.simulate import simulate
-
-            leave(simulate(arguments[1:]))
+        if command not in ("serve", "run"):
+            # Imported only now, so that a server does not pay for it.
+            leave(getattr(importlib.import_module(f"commutator.cli.{command}"), command)(arguments[1:]))
         leave(Launch(interpret(command, arguments[1:])).run())
     except SetupError as error:
         print(f"commutator: error: {error}", file=sys.stderr)

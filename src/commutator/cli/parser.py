@@ -7,6 +7,7 @@ from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_float, positive
 from commutator.model.folder import NO_PARSER
 from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
+from commutator.planner.policy import Goals, Size
 from commutator.router.router import RouterMode
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
@@ -54,6 +55,36 @@ def _port(text: str) -> int:
     return int(text)
 
 
+def size_from(least: int) -> Callable[[str], Size]:
+    """For a count of at least `least`, or MIN:MAX."""
+
+    def size(text: str) -> Size:
+        low, colon, high = text.partition(":")
+        found = Size(whole_number(low), whole_number(high if colon else low))
+        if found.most < max(found.least, 1 if colon else least):
+            raise argparse.ArgumentTypeError(f"{text!r} is neither a count from {least} nor a range such as 0:4")
+        return found
+
+    return size
+
+
+def add_goal_flags(add: Callable[..., object]) -> None:
+    add("--ttft-ms", type=positive_int, metavar="MS", help=f"goal for the first token (default: {Goals.ttft_ms})")
+    add("--itl-ms", type=positive_int, metavar="MS", help=f"goal between tokens, on average (default: {Goals.itl_ms})")
+
+
+def goals_of(flags: argparse.Namespace) -> Goals:
+    return Goals(flags.ttft_ms or Goals.ttft_ms, flags.itl_ms or Goals.itl_ms)
+
+
+def add_discovery_flag(add: Callable[..., object]) -> None:
+    add(
+        "--discovery",
+        metavar="STORE",
+        help="memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a folder)",
+    )
+
+
 def add_model_flags(add: Callable[..., object]) -> None:
     """Those that decide how a model's files are read."""
     add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
@@ -99,13 +130,18 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         metavar="N",
         help=f"lost workers that a request outlives (default: {DEFAULT_MIGRATION_LIMIT})",
     )
+    add("--frontend-workers", type=positive_int, metavar="N", help="processes that share the port (default: 1)")
+    add("--dynamo-metrics", action="store_true", default=None, help="also give metrics under Dynamo's names")
+    add_goal_flags(add)
     add("--router-mode", choices=[mode.value for mode in RouterMode], help="default: kv")
     add("--split", choices=[mode.value for mode in SplitMode], help="when to use a prefill worker (default: auto)")
     add("--allow-media", action="append", metavar="PLACE", help="a private host, network or file:DIR for media URLs")
 
     add = parser.add_argument_group("workers").add_argument
-    add("--workers", type=positive_int, metavar="N", help="worker processes to start and supervise (default: 1)")
-    add("--prefill-workers", type=whole_number, metavar="N", help="further workers that only compute prompts")
+    add(
+        "--workers", type=size_from(1), metavar="N", help="worker processes (default: 1), or MIN:MAX to follow the load"
+    )
+    add("--prefill-workers", type=size_from(0), metavar="N", help="further workers that only compute prompts")
     add("--encode-workers", type=whole_number, metavar="N", help="further workers that only encode images or audio")
     add("--disaggregation-mode", choices=["prefill", "decode", "encode"], help="the role of --workers in a cluster")
     add("--gpus-per-worker", type=whole_number, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
@@ -122,11 +158,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("cluster").add_argument
     add("--namespace", metavar="NAME", help="share workers under this name (default: they are private to this command)")
-    add(
-        "--discovery",
-        metavar="STORE",
-        help="memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a folder)",
-    )
+    add_discovery_flag(add)
     add(
         "--drain-timeout",
         type=positive_float,

@@ -10,14 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from commutator.cli.parser import whole_number
+from commutator.cli.parser import add_goal_flags, goals_of, size_from, whole_number
 from commutator.engines.spec import positive_float, positive_int
 from commutator.protocol.errors import SetupError, missing_extra
 from commutator.router.split import SplitMode
 from commutator.scheduling.timing import Timing
 from commutator.simulation.baselines import BASELINES, MODES
 from commutator.simulation.cluster import Cluster
-from commutator.simulation.results import Goals
 from commutator.simulation.study import Finding, Study, study_modes
 from commutator.simulation.trace import read_trace
 
@@ -29,6 +28,7 @@ _COLUMNS = {
     "reuse": ("Reuse", "{:.1%}"),
     "split": ("Split", "{:.0%}"),
     "good": ("Good", "{:.1%}"),
+    "worker_hours": ("Worker-hours", "{:.2f}"),
     "capacity": ("Capacity", "{:.2f}"),
 }
 
@@ -54,14 +54,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, metavar="N", help="for random choices and generated traffic")
     add("--json", action="store_true", help="print one object, keyed by mode")
     add("--plot", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
+    add("--workers", type=size_from(1), default="8", metavar="N", help="default: 8; MIN:MAX runs the planner")
+    add("--worker-start-s", type=positive_float, default=Cluster.worker_start_s, metavar="S", help="default: 60")
+    add_goal_flags(add)
     for flag, default, meaning in (
-        ("--workers", Cluster.workers, "in the cluster"),
         ("--kv-cache-blocks", Cluster.blocks, "on each worker"),
         ("--kv-cache-block-size", Cluster.block_size, "in tokens"),
         ("--max-sequences", Cluster.max_sequences, "in one batch"),
         ("--max-step-tokens", Cluster.max_step_tokens, "in one step"),
-        ("--ttft-ms", Goals.ttft_ms, "a good request's longest time to first token"),
-        ("--itl-ms", Goals.itl_ms, "a good request's longest mean inter-token latency"),
     ):
         add(flag, type=positive_int, default=default, metavar="N", help=f"{meaning} (default: {default})")
     for flag, default_fit, variable in (
@@ -91,7 +91,12 @@ def simulate(arguments: list[str]) -> int:
 
         plot.check_format(flags.plot)
     study = _study(flags)
-    modes = list(dict.fromkeys(flags.router_mode or (["kv"] if flags.prefill_workers else _DEFAULT_MODES)))
+    modes = list(
+        dict.fromkeys(
+            flags.router_mode
+            or (["kv"] if flags.prefill_workers or study.cluster.least_workers is not None else _DEFAULT_MODES)
+        )
+    )
     if flags.prefill_workers:
         modes = [name for mode in modes for name in (mode, *(f"{mode}+{split}" for split in SplitMode))]
     findings = _run(study, modes)
@@ -107,7 +112,7 @@ def simulate(arguments: list[str]) -> int:
 def _study(flags: argparse.Namespace) -> Study:
     trace = None if flags.trace == "agents" else read_trace(Path(flags.trace).expanduser())
     cluster = Cluster(
-        flags.workers,
+        flags.workers.most,
         flags.kv_cache_blocks,
         flags.kv_cache_block_size,
         flags.max_sequences,
@@ -116,8 +121,10 @@ def _study(flags: argparse.Namespace) -> Study:
         flags.event_delay_ms / 1000,
         flags.prefill_workers,
         flags.transfer_us / 1e6,
+        flags.workers.least if flags.workers.least < flags.workers.most else None,
+        flags.worker_start_s,
     )
-    study = Study(trace, cluster, flags.speedup, Goals(flags.ttft_ms, flags.itl_ms), flags.capacity, flags.seed)
+    study = Study(trace, cluster, flags.speedup, goals_of(flags), flags.capacity, flags.seed)
     if not any(map(cluster.fits, study.traffic(study.speedup)[0])):
         raise SetupError("No request of this trace fits in a worker's cache. Raise --kv-cache-blocks.")
     return study
@@ -144,10 +151,11 @@ def _run(study: Study, modes: list[str]) -> dict[str, Finding]:
 def _table(study: Study, findings: dict[str, Finding]) -> Table:
     first = next(iter(findings.values())).summary
     prefill = study.cluster.prefill_workers
-    keys = [key for key in _COLUMNS if key in first and (prefill or key != "split")]
-    title = (
-        f"{first['requests']:,} requests on {study.cluster.workers + prefill} workers, at speed-up {study.speedup:g}"
-    )
+    least = study.cluster.least_workers
+    shown = {"split": prefill > 0, "worker_hours": least is not None}
+    keys = [key for key in _COLUMNS if key in first and shown.get(key, True)]
+    size = f"{'' if least is None else f'{least + prefill} to '}{study.cluster.workers + prefill}"
+    title = f"{first['requests']:,} requests on {size} workers, at speed-up {study.speedup:g}"
     caption = f"Good: first token within {study.goals.ttft_ms:,} ms, then {study.goals.itl_ms} ms a token."
     if prefill:
         caption += f" In the modes with a +, {prefill} of the workers only prefill."

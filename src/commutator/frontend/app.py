@@ -23,16 +23,20 @@ from commutator.frontend.asgi import (
 from commutator.frontend.event_stream import EventStream, Flusher
 from commutator.frontend.formats import anthropic, openai
 from commutator.frontend.formats.reply import STATUS
+from commutator.frontend.monitor import Monitor
 from commutator.frontend.openapi import openapi_document
-from commutator.pipeline.catalog import Catalog
+from commutator.frontend.page import page
+from commutator.pipeline.observer import Observation
 from commutator.protocol.errors import Fault, RequestError, invalid
+from commutator.runtime import tracing
 
 log = logging.getLogger(__name__)
 
 _MODEL_PATH = "/v1/models/"
 _RETRY_SOON = ((b"retry-after", b"1"),)
 _ASK_FOR_KEY = ((b"www-authenticate", b"Bearer"),)
-_PROBES = ("/health", "/live")
+# The page checks the key itself, to ask a browser for it.
+_OPEN_PATHS = ("/health", "/live", "/")
 
 
 class Exchange:
@@ -66,8 +70,10 @@ class Exchange:
 class App:
     """An ASGI application."""
 
-    def __init__(self, catalog: Catalog, api_key: str | None) -> None:
-        self._catalog = catalog
+    def __init__(self, monitor: Monitor, api_key: str | None, dynamo_metrics: bool) -> None:
+        self._monitor = monitor
+        self._catalog = monitor.catalog
+        self._dynamo_metrics = dynamo_metrics
         self._api_key = api_key and os.fsencode(api_key)
         self._draining = False
         self._requests: set[asyncio.Task[Any]] = set()
@@ -76,6 +82,8 @@ class App:
             **{path: ("POST", partial(self._post, api)) for path, api in APIS.items()},
             "/v1/models": ("GET", self._list_models),
             _MODEL_PATH: ("GET", self._show_model),
+            "/": ("GET", self._page),
+            "/status": ("GET", self._status),
             "/metrics": ("GET", self._metrics),
             "/openapi.json": ("GET", self._openapi),
             "/health": ("GET", self._health),
@@ -120,7 +128,7 @@ class App:
 
     async def _dispatch(self, exchange: Exchange) -> None:
         method, path = exchange.scope["method"], exchange.scope["path"]
-        if path not in _PROBES:
+        if path not in _OPEN_PATHS:
             if not self._has_key(exchange):
                 message = "Send the API key as `Authorization: Bearer KEY`."
                 raise RequestError(Fault.UNAUTHORIZED, message, code="invalid_api_key")
@@ -138,16 +146,58 @@ class App:
             await send_json(exchange.send, 405, body, ((b"allow", allowed.encode()),))
 
     async def _post(self, api: Api, exchange: Exchange) -> None:
+        observer, route, outcome = self._catalog.observer, exchange.scope["path"], "cancelled"
+        observation = observer.begin()
+        try:
+            await (self._answer_traced if tracing.is_on() else self._answer)(api, exchange, observation)
+            outcome = "ok"
+        except RequestError as error:
+            outcome = error.fault.value
+            raise
+        except Exception as error:
+            outcome = outcome if isinstance(error, ClientGone) else Fault.INTERNAL.value
+            raise
+        finally:
+            observer.end(observation, route, outcome)
+
+    async def _answer(self, api: Api, exchange: Exchange, observation: Observation) -> None:
         request = api.request.parse(await read_json(exchange.scope, exchange.receive))
         with cancel_on_disconnect(exchange.receive):
+            if self._catalog.on_demand:
+                await self._catalog.wake(request.model)
             result = await api.prepare(self._catalog, request)
-            await (exchange.answer(result) if isinstance(result, Call) else send_json(exchange.send, 200, result))
+            if isinstance(result, Call):
+                observation.id, observation.streamed = result.reply.id, bool(result.stream)
+                tracing.request_id.set(observation.id)
+                await exchange.answer(result)
+            else:
+                await send_json(exchange.send, 200, result)
+
+    async def _answer_traced(self, api: Api, exchange: Exchange, observation: Observation) -> None:
+        parents = (header(exchange.scope, name).decode("latin-1") for name in (b"traceparent", b"tracestate"))
+        with tracing.span(f"POST {exchange.scope['path']}", *parents) as span:
+            try:
+                await self._answer(api, exchange, observation)
+            finally:
+                span.set_attributes(observation.as_attributes())
 
     async def _metrics(self, exchange: Exchange) -> None:
         # Imported here, so that a frontend which nobody scrapes does not pay for it.
         from commutator.frontend.metrics import metrics_page
+        from commutator.runtime.prometheus import CONTENT_TYPE
 
-        await send_body(exchange.send, 200, *metrics_page(self._catalog))
+        snapshots, several = await self._monitor.snapshots(), self._monitor.siblings.count > 1
+        body = metrics_page(self._catalog, snapshots, several=several, dynamo_names=self._dynamo_metrics)
+        await send_body(exchange.send, 200, CONTENT_TYPE.encode(), body)
+
+    async def _page(self, exchange: Exchange) -> None:
+        """It holds no data. Without the key, all that it can do is to ask for it."""
+        body, headers = page()
+        status, challenge = (200, ()) if self._has_key(exchange) else (401, _ASK_FOR_KEY)
+        await send_body(exchange.send, status, b"text/html; charset=utf-8", body, headers + challenge)
+
+    async def _status(self, exchange: Exchange) -> None:
+        await send_json(exchange.send, 200, await self._monitor.overview())
 
     async def _openapi(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, openapi_document())

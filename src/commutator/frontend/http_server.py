@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from commutator.frontend.app import App
-from commutator.pipeline.catalog import Catalog
+from commutator.frontend.monitor import Monitor
+from commutator.planner.policy import Goals
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import drop_when_stalled, is_loopback, listen
 from commutator.runtime.stores.location import join_address
@@ -34,6 +36,9 @@ class HttpInput:
     api_key: str | None = field(default=None, repr=False)
     tls_certificate: str | None = None
     tls_key: str | None = None
+    processes: int = 1
+    dynamo_metrics: bool = False
+    goals: Goals = field(default_factory=Goals)
 
 
 class _Protocol(HttpToolsProtocol):
@@ -85,20 +90,19 @@ class _Server(uvicorn.Server):
 class HttpServer:
     """Making one takes the port and reads the certificate, so that a mistake is reported before a model loads."""
 
-    def __init__(self, options: HttpInput) -> None:
+    def __init__(self, options: HttpInput, inherited: socket.socket | None = None) -> None:
         self._options = options
         if options.tls_certificate:
             _check_certificate(options.tls_certificate, options.tls_key)
-        self._listener = listen(options.host, options.port, "--http-port or --http-host")
-        # Frees a stalled client's place on a worker, at no cost for each token.
-        drop_when_stalled(self._listener, STALLED_CLIENT_S)
+        # The spare ones are for the other processes.
+        self._listener, *self.spare_listeners = [inherited] if inherited else _listeners(options)
         self.url = f"http{'s' if options.tls_certificate else ''}://{join_address(*self._listener.getsockname()[:2])}"
-        if not options.api_key and not is_loopback(options.host):
+        if not (options.api_key or inherited or is_loopback(options.host)):
             log.warning("Anyone who can reach %s can use the models. Set COMMUTATOR_API_KEY to prevent that.", self.url)
 
-    async def serve(self, catalog: Catalog, drain_s: float) -> None:
+    async def serve(self, monitor: Monitor, drain_s: float) -> None:
         """Serve until cancelled, then give the requests in flight time to finish."""
-        app = App(catalog, self._options.api_key)
+        app = App(monitor, self._options.api_key, self._options.dynamo_metrics)
         asgi_app: Any = app
         config = uvicorn.Config(
             asgi_app,
@@ -128,6 +132,20 @@ class HttpServer:
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await serving
+
+
+def _listeners(options: HttpInput) -> list[socket.socket]:
+    flags = "--http-port or --http-host"
+    listeners = [listen(options.host, options.port, flags)]
+    if options.processes > 1:
+        # The first bind has shown that the port is free. One that shares would have joined another server in silence.
+        with listeners[0] as probe:
+            port = probe.getsockname()[1]
+        listeners = [listen(options.host, port, flags, shared=True) for _ in range(options.processes)]
+    for listener in listeners:
+        # Frees a stalled client's place on a worker, at no cost for each token.
+        drop_when_stalled(listener, STALLED_CLIENT_S)
+    return listeners
 
 
 def _check_certificate(certificate: str, key: str | None) -> None:

@@ -16,6 +16,7 @@ _ERROR = {
 _READ_ONLY = {
     "/v1/models": "List the models that have a worker",
     "/v1/models/{model}": "Describe one model",
+    "/status": "Give what the live page shows",
     "/health": "Say whether some model can answer",
     "/live": "Say that the frontend runs",
 }

@@ -1,12 +1,13 @@
 """What to run: the command line, checked and typed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
 from commutator.engines.registry import ENGINES
 from commutator.engines.spec import EngineSpec
 from commutator.frontend.http_server import HttpInput
+from commutator.planner.policy import Size
 from commutator.protocol.messages import Role
 from commutator.router.router import RouterMode
 from commutator.router.split import SplitMode
@@ -52,6 +53,8 @@ class LocalEngine:
     status_port: int | None
     prefill_workers: int = 0
     encode_workers: int = 0
+    # For the pools that the planner sizes, `decode` and `prefill`. The counts above are then the most.
+    sizes: dict[str, Size] = field(default_factory=dict)
 
     @property
     def roles(self) -> list[Role]:

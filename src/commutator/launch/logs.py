@@ -7,6 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from commutator.protocol.errors import SetupError
+from commutator.runtime import tracing
 
 LEVEL_VARIABLE = "COMMUTATOR_LOG"
 FORMAT_VARIABLE = "COMMUTATOR_LOG_FORMAT"
@@ -29,6 +30,10 @@ class _Json(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
+        if request_id := tracing.request_id.get():
+            entry["request_id"] = request_id
+        if parent := tracing.traceparent():
+            entry["trace_id"] = parent.split("-")[1]
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         return json.dumps(entry)
@@ -43,6 +48,9 @@ def set_up_logging(*names: str) -> None:
             raise SetupError(f"{variable} is {value!r}. Set it to one of {', '.join(known)}.")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if form == "json" else _Plain())
+    # A line for each request would drown a person's terminal.
+    quiet = form == "text" and level != "debug"
+    logging.getLogger("commutator.requests").setLevel(logging.WARNING if quiet else logging.NOTSET)
     for name in names:
         logger = logging.getLogger(name)
         logger.handlers = [handler]

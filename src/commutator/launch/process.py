@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeAlias
 import uvloop
 
 from commutator.launch.logs import set_up_logging
+from commutator.runtime import tracing
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ _EXIT_S = 2.0
 
 def set_up_process() -> None:
     set_up_logging("commutator", "uvicorn")
+    tracing.set_up()
     # Each stream is a connection, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)

@@ -8,8 +8,10 @@ from typing import TypeAlias
 
 from commutator.frontend import terminal
 from commutator.frontend.batch import BatchJob
-from commutator.frontend.http_server import HttpInput, HttpServer
+from commutator.frontend.http_server import HttpInput
+from commutator.frontend.monitor import Scaling
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.launch.frontends import Frontends, Routing
 from commutator.launch.process import Part, Signals, run_together
 from commutator.launch.workers import LocalWorkers
 from commutator.multimodal.fetch import Fetcher
@@ -36,9 +38,9 @@ class Launch:
         self._config = config
         self._signals = Signals()
         self._store = make_store(config.discovery)
-        self._fetcher = Fetcher(config.allowed_media)
+        Fetcher(config.allowed_media)
         self._secret = cluster_secret()
-        self._http = HttpServer(config.input) if isinstance(config.input, HttpInput) else None
+        self._http = Frontends(config.input) if isinstance(config.input, HttpInput) else None
         self._session = self._open_session()
         engine = config.output
         self._workers = LocalWorkers(config, engine, self._signals) if isinstance(engine, LocalEngine) else None
@@ -69,23 +71,29 @@ class Launch:
             parts: list[Part] = [workers.run(runtime)] if workers else []
             if isinstance(self._config.input, Endpoint):
                 return await run_together(*parts, self._announce_workers())
-            config = self._config
-            catalog = Catalog(
-                runtime, self._scope(), config.router_mode, config.migration_limit, config.split, self._fetcher
-            )
-            if workers:
-                catalog.expect(workers.model_name)
+            routing = self._routing()
+            catalog = routing.catalog(runtime)
             parts.append(catalog.run())
-            if self._http:
-                parts += [self._http.serve(catalog, timeouts.drain_s), self._announce_http(catalog, self._http.url)]
+            if http := self._http:
+                scaling = Scaling(workers.model_name, workers.sizes, workers.resize) if workers else Scaling()
+                parts += [http.serve(catalog, routing, timeouts.drain_s, scaling), self._announce_http(catalog, http)]
             elif self._session:
                 parts.append(self._run_session(catalog, self._session))
             return await run_together(*parts)
 
-    def _scope(self) -> Endpoint | str | None:
-        if self._workers:
-            return self._workers.endpoint.namespace
-        return self._config.output if isinstance(self._config.output, Endpoint) else self._config.namespace
+    def _routing(self) -> Routing:
+        config, workers = self._config, self._workers
+        remote = config.output if isinstance(config.output, Endpoint) else config.namespace
+        return Routing(
+            config.discovery,
+            workers.endpoint.namespace if workers else remote,
+            config.router_mode,
+            config.migration_limit,
+            config.split,
+            config.allowed_media,
+            expected_model=workers.model_name if workers else config.model_name,
+            starts_on_demand=bool(workers and "decode" in workers.sizes and not workers.sizes["decode"].least),
+        )
 
     async def _announce_workers(self) -> None:
         assert self._workers is not None
@@ -93,16 +101,18 @@ class Launch:
         log.info("Ready: %s is served at %s", self._workers.model_name, self._workers.endpoint)
         await asyncio.Event().wait()
 
-    async def _announce_http(self, catalog: Catalog, url: str) -> None:
+    async def _announce_http(self, catalog: Catalog, http: Frontends) -> None:
+        url = http.url
         if self._workers:
             name = await _own_model(catalog, self._workers)
+            await http.all_see(name)
             log.info("Ready: %s is served at %s/v1", name, url)
             listed = set(catalog.models)
         else:
             log.info("Ready: discovered models are served at %s/v1", url)
             listed = set()
             await catalog.wait_until(lambda: catalog.models)
-            name = next(iter(catalog.models))
+            await http.all_see(name := next(iter(catalog.models)))
         self._on_ready(f"{url}/v1", name)
         while True:
             await catalog.wait_until(lambda: catalog.models.keys() != listed)  # noqa: B023

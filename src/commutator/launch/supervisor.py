@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from commutator.launch.children import Child
@@ -29,27 +29,43 @@ async def _until(condition: Callable[[], bool], timeout_s: float | None = None, 
 
 
 class Supervisor:
-    """`starters` has one function for each place, which starts the child for it. `noun` names a child in the log."""
+    """`starters` has a function for each numbered place, which starts its child. `noun` names a child in the log."""
 
     def __init__(
         self,
         noun: str,
-        starters: Sequence[Callable[[], Child]],
+        starters: Mapping[int, Callable[[], Child]],
         on_ready: Callable[[], object],
         drain_left_s: Callable[[], float],
+        first: Collection[int] | None = None,
     ) -> None:
         self._noun = noun
         self._starters = starters
         self._on_ready = on_ready
         self._drain_left_s = drain_left_s
-        self._starting = set(range(len(starters)))
+        self._starting = set(starters if first is None else first)
+        self._keepers: dict[int, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
-        """Until cancelled. A child that fails its first start ends them all, with its cause as a SetupError."""
+        """Until cancelled. If one of the `first` fails to start, that ends them all, with its cause as a SetupError."""
         with first_error_only():
-            async with asyncio.TaskGroup() as tasks:
-                for index in range(len(self._starters)):
-                    tasks.create_task(self._keep(index))
+            async with asyncio.TaskGroup() as self._tasks:
+                for index in sorted(self._starting):
+                    self._keepers[index] = self._tasks.create_task(self._keep(index))
+                await asyncio.Event().wait()
+
+    def resize(self, places: Sequence[int], count: int) -> bool:
+        """Fills or drains some of these places, so that `count` are kept. Returns whether anything changed."""
+        if self._starting:
+            return False
+        # One that is draining still has its ports and its share of the machine.
+        free = [index for index in places if index not in self._keepers or self._keepers[index].done()]
+        kept = [index for index in places if index not in free and not self._keepers[index].cancelling()]
+        for index in kept[count:]:
+            self._keepers[index].cancel()
+        for index in (added := free[: max(0, count - len(kept))]):
+            self._keepers[index] = self._tasks.create_task(self._keep(index))
+        return bool(added or kept[count:])
 
     async def _keep(self, index: int) -> None:
         backoff_s = _FIRST_BACKOFF_S

@@ -31,7 +31,15 @@ class LocalWorkers:
 
     def __init__(self, config: LaunchConfig, engine: LocalEngine, signals: Signals) -> None:
         self._drain_left_s = partial(signals.left_of, config.timeouts.drain_s)
-        self.count = len(engine.roles)
+        self.sizes = engine.sizes
+        self._places = {
+            pool: [index for index, role in enumerate(engine.roles) if role == own]
+            for pool, own in (("decode", engine.spec.role), ("prefill", "prefill"))
+        }
+        # A pool starts with at least one worker, so that what cannot work is reported at once.
+        later = {index for pool, size in self.sizes.items() for index in self._places[pool][max(1, size.least) :]}
+        first_places = [index for index in range(len(engine.roles)) if index not in later]
+        self.count, most = len(first_places), len(engine.roles)
         self.ready = asyncio.Event()
         self.endpoint = (
             config.input
@@ -53,9 +61,9 @@ class LocalWorkers:
         gpus = [] if in_process or engine.urls else visible_gpus()
         if gpus_each is None and kind.foreign and gpus:
             # All of them, since the engine's own arguments may ask for several.
-            gpus_each = max(1, len(gpus) // (self.count - engine.encode_workers))
+            gpus_each = max(1, len(gpus) // (most - engine.encode_workers))
         placements = (
-            [] if in_process else place(self.count, gpus_each, gpus, usable_cores(), os.environ, engine.encode_workers)
+            [] if in_process else place(most, gpus_each, gpus, usable_cores(), os.environ, engine.encode_workers)
         )
         spec = prepare_engine(replace(_with_model(engine), listening=self.listening))
         if engine.encode_workers:
@@ -64,15 +72,18 @@ class LocalWorkers:
         log.info("Loading %s with out=%s.", spec.model_name, spec.kind)
         first = WorkerConfig(spec, self.endpoint, config.discovery, self.listening, engine.status_port, config.timeouts)
         self._own = WorkerProcess(first, signals) if in_process else None
-        self._children = [
-            partial(_start, _placed(first, index, where, engine), where) for index, where in enumerate(placements)
-        ]
+        starters = {
+            index: partial(_start, _placed(first, index, where, engine), where)
+            for index, where in enumerate(placements)
+        }
+        self._supervisor = Supervisor("Worker", starters, self.ready.set, self._drain_left_s, first_places)
 
     async def run(self, runtime: Runtime) -> None:
-        if self._own:
-            await self._own.serve(runtime, self.ready.set)
-        else:
-            await Supervisor("Worker", self._children, self.ready.set, self._drain_left_s).run()
+        await (self._own.serve(runtime, self.ready.set) if self._own else self._supervisor.run())
+
+    def resize(self, pool: str, count: int) -> None:
+        if self._supervisor.resize(self._places[pool], count):
+            log.info("Scaling to %d %sworkers.", count, "prefill " * (pool == "prefill"))
 
 
 def _start(config: WorkerConfig, where: Placement) -> Child:

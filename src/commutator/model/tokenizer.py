@@ -7,6 +7,7 @@ import fastokens
 import tokenizers
 
 from commutator.model.detokenizer import Vocabulary
+from commutator.model.prefix_cache import PrefixCache, safe_markers
 from commutator.protocol.messages import pack_tokens
 
 log = logging.getLogger(__name__)
@@ -22,19 +23,21 @@ PROBES = (
 
 
 class Tokenizer:
-    def __init__(self, definition: str) -> None:
+    def __init__(self, definition: str, template: str = "") -> None:
         self._reference = tokenizers.Tokenizer.from_str(definition)
         self._reference.no_truncation()
         self._reference.no_padding()
         self.vocabulary = Vocabulary(self._reference)
         self._encode = self._fast_encoder(definition) or self._encode_by_reference
+        markers = safe_markers(list(self._reference.get_added_tokens_decoder().values()), template)
+        self._turns = PrefixCache(markers, lambda text: self._encode(text, False))
 
     @property
     def is_fast(self) -> bool:
         return self._encode != self._encode_by_reference
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> bytes:
-        return self._encode(text, add_special_tokens)
+    def encode(self, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
+        return self._encode(text, True) if add_special_tokens else self._turns.encode(text, salt)
 
     def _encode_by_reference(self, text: str, add_special_tokens: bool) -> bytes:
         # The batch form releases the GIL, and skips the offsets.

@@ -16,8 +16,10 @@ from commutator.pipeline.generation import Pipeline
 from commutator.pipeline.helpers import Helpers
 from commutator.pipeline.media import Media
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT, Migrator
-from commutator.pipeline.pool import WAIT_FOR_WORKER_S, Hits, WorkerPool
+from commutator.pipeline.observer import Observer, current
+from commutator.pipeline.pool import WAIT_FOR_WORKER_S, WorkerPool
 from commutator.pipeline.preprocess import Preprocessor
+from commutator.pipeline.survey import Member
 from commutator.pipeline.tasks import Changes
 from commutator.pipeline.text_pipeline import TextPipeline
 from commutator.pipeline.token_pipeline import TokenPipeline
@@ -34,7 +36,7 @@ from commutator.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-_MAX_REMEMBERED_NAMES = 1024
+_MAX_START_S = 600.0
 _RETRY_CARD_S = 2.0
 
 
@@ -67,32 +69,38 @@ class Catalog:
         self.helpers = Helpers(mode, split, self._refresh)
         self._runtime = runtime
         self._scope = scope
-        self._mode = mode
+        self.mode = mode
         self._migration_limit = migration_limit
         self._offers: dict[str, Offer] = {}
-        # For every name that has been served lately.
-        self.hits: dict[str, Hits] = {}
+        # While a model that it expects has no worker, it is unavailable and not unknown: clients should try again.
+        self.observer = Observer()
+        self.members: dict[int, Member] = {}
+        # A model whose workers are started when it is asked for.
+        self.on_demand: str | None = None
         self._changes = Changes()
         # By model name, the offers that can answer now.
         self.models: dict[str, list[Offer]] = {}
 
-    def expect(self, name: str) -> None:
-        """While this model has no worker, it is unavailable and not unknown: its clients should try again."""
-        self.hits.setdefault(name, Hits())
-        if len(self.hits) > _MAX_REMEMBERED_NAMES:
-            del self.hits[next(iter(self.hits))]
+    async def wake(self, name: str | None) -> None:
+        """If this model is started on demand, waits for that. The planner sees the request waiting."""
+        if (own := self.on_demand) and name in (None, own) and own not in self.models:
+            _note_model(own)
+            await self._changes.until(lambda: own in self.models, _MAX_START_S)
 
     def find(self, name: str | None, task: Task | None = None) -> tuple[str, Pipeline]:
         """A request may leave the name out when there is only one model."""
         if name is None:
+            if not self.models and len(self.observer.models) == 2:
+                _note_model(max(self.observer.models))
             if len(self.models) > 1:
                 raise invalid(f"Name a `model`: {', '.join(self.models)}.", "model")
             if not self.models:
                 raise RequestError(Fault.UNAVAILABLE, "No model has a worker at the moment. Try again.")
             (name,) = self.models
+        _note_model(name)
         offers = self.models.get(name)
         if offers is None:
-            if name in self.hits:
+            if name and name in self.observer.models:
                 raise RequestError(Fault.UNAVAILABLE, f"The model {name!r} has no worker at the moment. Try again.")
             message = f"The model {name[:256]!r} does not exist. Models served: {', '.join(self.models) or 'none'}."
             raise RequestError(Fault.NOT_FOUND, message, param="model", code="model_not_found")
@@ -111,6 +119,11 @@ class Catalog:
     def workers_of(self, name: str) -> int:
         return sum(offer.pool.size for offer in self.models.get(name, ()))
 
+    def pools_of(self, name: str) -> tuple[list[WorkerPool], list[WorkerPool]]:
+        """Those that answer, and those that prefill."""
+        prefill = [pool.workers for pool in self.helpers.prefill.values() if pool.workers.name == name]
+        return [offer.pool for offer in self.models.get(name, ())], prefill
+
     async def wait_until(self, condition: Callable[[], object]) -> None:
         await self._changes.until(condition)
 
@@ -118,18 +131,18 @@ class Catalog:
         await follow(self._runtime, self._scope, self._attend)
 
     async def _attend(self, link: Link) -> None:
-        details = _read_details(link.instance)
+        details = read_details(link.instance)
         if details is None:
             return
         if details.role in ("prefill", "encode"):
-            await link.keep(partial(self._use, link.instance.id, details, None))
+            await self._keep(link, details, None)
             return
         key = details.card.checksum()
         offer = self._offers.get(key) or self._offers.setdefault(key, self._new_offer(details.card))
         offer.holders += 1
         offer.workers += 1
         try:
-            await link.keep(partial(self._use, link.instance.id, details, offer.pool))
+            await self._keep(link, details, offer.pool)
             offer.workers -= 1
             # Requests that are waiting in this pool must find a restarted worker in it too.
             await asyncio.sleep(WAIT_FOR_WORKER_S)
@@ -140,9 +153,16 @@ class Catalog:
                 offer.loader.cancel()
                 del self._offers[key]
 
-    async def _use(
-        self, instance: int, details: WorkerDetails, pool: WorkerPool | None, connection: Connection
-    ) -> None:
+    async def _keep(self, link: Link, details: WorkerDetails, pool: WorkerPool | None) -> None:
+        member = self.members[link.instance.id] = Member(link.instance, details)
+        try:
+            await link.keep(partial(self._use, member, pool))
+        finally:
+            if self.members.get(member.instance.id) is member:
+                del self.members[member.instance.id]
+
+    async def _use(self, member: Member, pool: WorkerPool | None, connection: Connection) -> None:
+        instance, details, member.connection = member.instance.id, member.details, connection
         uses = [pool.use] if pool else [self.helpers.use_for_prefill] if details.role == "prefill" else []
         if details.encoder is not None:
             uses.append(self.helpers.encoders.use)
@@ -174,9 +194,9 @@ class Catalog:
                 "Requests are split between the groups, and are routed by cache and moved only within each.",
                 card.name,
             )
-        offer = Offer(card, WorkerPool(card, self._mode, self._refresh))
+        offer = Offer(card, WorkerPool(card, self.mode, self._refresh))
         offer.loader = asyncio.create_task(self._load(offer))
-        self.expect(card.name)
+        self.observer.expect(card.name)
         return offer
 
     async def _load(self, offer: Offer) -> None:
@@ -195,7 +215,7 @@ class Catalog:
     async def _build_pipeline(self, offer: Offer) -> Pipeline:
         spec = offer.card.tokens
         migrator = Migrator(offer.pool, self._migration_limit)
-        hits = self.hits.get(offer.card.name) or Hits()
+        hits = self.observer.expect(offer.card.name).hits
         if spec is None:
             return TextPipeline(migrator, hits, self._fetcher)
         files = {}
@@ -217,7 +237,12 @@ class Catalog:
         self._changes.announce()
 
 
-def _read_details(instance: Instance) -> WorkerDetails | None:
+def _note_model(name: str) -> None:
+    if observation := current.get():
+        observation.is_for(name)
+
+
+def read_details(instance: Instance) -> WorkerDetails | None:
     """None for an instance that is no worker, or one that this version cannot use."""
     card = instance.details.get("card")
     if not isinstance(card, dict):

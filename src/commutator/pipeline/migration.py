@@ -10,6 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from commutator.pipeline.helpers import Preparation
+from commutator.pipeline.observer import current
 from commutator.pipeline.pool import WorkerPool
 from commutator.protocol.errors import DEPARTURES, LOST, NOT_STARTED, Fault, RequestError
 from commutator.protocol.messages import TOKEN_BYTES, TextRequest, TokenRequest
@@ -87,6 +88,8 @@ class Migrator:
                             raise _give_up(error, f"The request may be moved {self._limit} times") from None
                         if not can_resume:
                             raise _give_up(error, "This model's engine cannot resume an answer") from None
+                        if observation := current.get():
+                            observation.migrations += 1
                 # Lets the pool see that the worker is gone.
                 await asyncio.sleep(0)
             raise RequestError(Fault.UNAVAILABLE, "No worker stayed long enough to answer. Try again.")

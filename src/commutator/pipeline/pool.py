@@ -7,13 +7,13 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from commutator.model.card import ModelCard, WorkerDetails
+from commutator.pipeline.observer import current
 from commutator.pipeline.tasks import Changes
 from commutator.protocol.errors import DEPARTURES, NOT_STARTED, Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
@@ -49,24 +49,6 @@ _LOADS = msgspec.msgpack.Decoder(dict[int, Booked])
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 
-@dataclass(slots=True)
-class Hits:
-    """The router's predictions against what engines reported, summed."""
-
-    prompt_tokens: int = 0
-    predicted_cached_tokens: int = 0
-    cached_tokens: int = 0
-    mispredicted_tokens: int = 0
-
-    def add(self, booking: Booking, prompt_tokens: int, cached_tokens: int) -> None:
-        # A text engine's prompt was only estimated when it was booked.
-        predicted = booking.cached_tokens * prompt_tokens // booking.prompt_tokens
-        self.prompt_tokens += prompt_tokens
-        self.predicted_cached_tokens += predicted
-        self.cached_tokens += cached_tokens
-        self.mispredicted_tokens += abs(predicted - cached_tokens)
-
-
 class Preparer(Protocol):
     """`helpers.Preparation`, which uses pools itself."""
 
@@ -81,6 +63,7 @@ class Preparer(Protocol):
 
 class WorkerPool:
     def __init__(self, card: ModelCard, mode: RouterMode, on_change: Callable[[], None]) -> None:
+        self.name = card.name
         self._id = secrets.randbits(63)
         self._block_size = card.tokens.block_size if card.tokens else TEXT_BLOCK_SIZE
         self.router = Router(mode, self._block_size)
@@ -95,6 +78,10 @@ class WorkerPool:
     def size(self) -> int:
         """Workers that can be reached now."""
         return len(self._connections)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
 
     @asynccontextmanager
     async def call(
@@ -112,15 +99,19 @@ class WorkerPool:
         """
         if not resumed and len(self._held) >= MAX_HELD_REQUESTS:
             raise RequestError(Fault.OVERLOADED, "Every worker is full, and so is the queue. Try again later.")
-        ticket = self._ticket_for(request)
+        ticket, observation, submitted_s = self._ticket_for(request), current.get(), time.monotonic()
 
         def on_first_output() -> None:
-            self.router.prefilled(ticket, time.monotonic())
+            self.router.prefilled(ticket, now_s := time.monotonic())
+            if observation:
+                observation.first_output(now_s)
             if preparer:
                 preparer.arrived()
 
         try:
             worker = self.details[(await self._route(ticket, resumed, min_workers)).instance]
+            if observation:
+                observation.routed(ticket, submitted_s)
             # Workers often fail together, and moving to one that is already dead says nothing about the request.
             send = partial(self.sender(ticket), request, decoder, resumed)
             outputs = await preparer.send(worker, ticket, send) if preparer and preparer.needed(worker) else send()
@@ -241,10 +232,9 @@ class WorkerPool:
                 self.router.report(target, ranks.get(target.rank) or Booked(), time.monotonic())
             return True
 
-        if self.router.mode in (RouterMode.KV, RouterMode.LEAST_LOADED):
-            with suppress(RequestError), closing(connection.call(LOADS, self._id, _LOADS)) as stream:
-                await stream.forward(apply)
-            apply({})
+        with suppress(RequestError), closing(connection.call(LOADS, self._id, _LOADS)) as stream:
+            await stream.forward(apply)
+        apply({})
 
     async def _follow_events(self, instance: int, connection: Connection) -> None:
         def apply(events: KvEvents) -> bool:

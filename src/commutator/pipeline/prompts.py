@@ -4,7 +4,7 @@ import asyncio
 
 import msgspec
 
-from commutator.model.card import TOKENIZER_FILE, VOCABULARY_FILE, TokenSpec
+from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, VOCABULARY_FILE, TokenSpec
 from commutator.model.detokenizer import Vocabulary, VocabularyTable
 from commutator.model.tokenizer import Tokenizer
 from commutator.pipeline.pool import WorkerPool
@@ -22,7 +22,9 @@ class Prompts:
     def __init__(self, spec: TokenSpec, files: dict[str, bytes], pool: WorkerPool) -> None:
         self._spec = spec
         self._pool = pool
-        self._tokenizer = Tokenizer(files[TOKENIZER_FILE].decode()) if TOKENIZER_FILE in files else None
+        # Some templates print their markers through variables.
+        printed = "".join([files.get(TEMPLATE_FILE, b"").decode(), *spec.special_tokens.values()])
+        self._tokenizer = Tokenizer(files[TOKENIZER_FILE].decode(), printed) if TOKENIZER_FILE in files else None
         self.vocabulary = (
             self._tokenizer.vocabulary
             if self._tokenizer
@@ -30,14 +32,16 @@ class Prompts:
         )
         self._bos = spec.special_tokens.get("bos_token")
 
-    async def tokenize(self, text: str, param: str, *, add_special_tokens: bool) -> bytes:
+    async def tokenize(self, text: str, param: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
         if len(text) > self._spec.context_length * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text)} characters", param)
         if self._tokenizer is None:
             return await self._pool.ask(TOKENIZE, TokenizeRequest(text, add_special_tokens), _PACKED_IDS)
         if len(text) > _INLINE_CHARACTERS:
-            return await asyncio.to_thread(self._tokenizer.encode, text, add_special_tokens=add_special_tokens)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            return await asyncio.to_thread(
+                self._tokenizer.encode, text, add_special_tokens=add_special_tokens, salt=salt
+            )
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, salt=salt)
 
     async def plain(self, prompt: str | list[int], param: str, *, room: int = 1) -> bytes:
         """A prompt that no template has touched."""

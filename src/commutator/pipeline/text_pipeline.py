@@ -12,7 +12,7 @@ from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage, Vector
 from commutator.pipeline.media import inline_urls
 from commutator.pipeline.migration import Migrator
-from commutator.pipeline.pool import Hits
+from commutator.pipeline.observer import Hits, current
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TEXT_BLOCK_SIZE, Task, TextRequest
@@ -151,6 +151,11 @@ class TextPipeline(Pipeline):
             return sink.start_over()
 
         await self._migrator.run(request, _CHUNKS, read, start_over)
+        if observation := current.get():
+            observation.prompt_tokens = usage.prompt_tokens
+            # Only the engine can count them. The choices are taken to be equally long.
+            total = usage.completion_tokens
+            observation.answers += [range(first, total, choices) for first in range(choices)]
         if details and details.cached_tokens is not None and request.booking:
             usage.cached_tokens = details.cached_tokens
             self._hits.add(request.booking, usage.prompt_tokens, usage.cached_tokens)

@@ -15,7 +15,7 @@ from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Ve
 from commutator.pipeline.helpers import Helpers, Preparation
 from commutator.pipeline.media import Media, Prompt
 from commutator.pipeline.migration import Migrator
-from commutator.pipeline.pool import Hits
+from commutator.pipeline.observer import Hits, current
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
@@ -82,7 +82,9 @@ class TokenPipeline(Pipeline):
             raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
         turn = self._preprocessor.conversations.plan(request)
         # The template prints the special tokens that it wants.
-        tokens = await self._prompts.tokenize(turn.text, "messages", add_special_tokens=False)
+        tokens = await self._prompts.tokenize(
+            turn.text, "messages", add_special_tokens=False, salt=request.cache_salt or ""
+        )
         if self._media is None:
             return turn, Prompt(tokens)
         return turn, await self._media.expand(
@@ -121,11 +123,14 @@ class TokenPipeline(Pipeline):
             return array("f", output.embedding or b"")
 
         vectors = await all_of(embed(*numbered) for numbered in enumerate(prompts))
-        return vectors, sum(map(len, prompts)) // TOKEN_BYTES
+        _note_prompt(prompt_tokens := sum(map(len, prompts)) // TOKEN_BYTES)
+        return vectors, prompt_tokens
 
     def _generation(self, choices: list[_Choice], each_prompt: int | None) -> Generation:
         # A prompt counts once, however many choices it has.
         prompt_tokens = sum(choice.request.prompt_length for choice in choices[::each_prompt])
+
+        _note_prompt(prompt_tokens)
 
         async def run(sink: Sink) -> Usage:
             if len(choices) == 1:
@@ -145,6 +150,8 @@ class TokenPipeline(Pipeline):
         request = choice.request
         sink = choice.wrap(sink) if choice.wrap else sink
         decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
+        if observation := current.get():
+            observation.answers.append(decoder.token_ids)
         if isinstance(sink, Parsing):
             sink.decoder = decoder
         if choice.free_until is None or await self._reason(choice, choice.free_until, decoder, sink):
@@ -200,3 +207,8 @@ class TokenPipeline(Pipeline):
 
         preparation = Preparation(self._helpers, request, choice.attachments)
         await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume, begun=start > 0, preparation=preparation)
+
+
+def _note_prompt(tokens: int) -> None:
+    if observation := current.get():
+        observation.prompt_tokens = tokens

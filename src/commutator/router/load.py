@@ -16,6 +16,8 @@ class Ticket:
     # Set once a target is chosen.
     load: "Load | None" = field(default=None, init=False)
     new_tokens: int = field(default=0, init=False)
+    # On the target that had most of it cached, for those who ask why it went where it did.
+    fewest_new_tokens: int = field(default=0, init=False)
     # It has to wait there for a place in the batch.
     waits: bool = field(default=False, init=False)
     # Set with the first output: its time, and the context that the target held then.

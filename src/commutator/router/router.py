@@ -127,6 +127,7 @@ class Router:
         for load in loads:
             overlap = min(most, load.expected_overlap(ticket.hashes, cached.get(load.target, 0)))
             options.append((load, ticket.prompt_tokens - overlap * self.block_size))
+        ticket.fewest_new_tokens = min([new_tokens for _, new_tokens in options])
         return min(options, key=lambda option: (self.costs.cost_s(option[0], option[1], now_s), option[0].last_choice))
 
     def book(self, ticket: Ticket, load: Load, new_tokens: int, now_s: float) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, Fault, RequestError
+from commutator.runtime import tracing
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
 from commutator.runtime.pulse import BEAT_S, MISSED_BEATS, STUCK_S
 from commutator.runtime.stores.location import join_address
@@ -130,7 +131,7 @@ class Connection(_Caller):
         stream = self._streams[stream_id] = RemoteStream(self.send, self._cancel, stream_id, decoder.decode)
         if receipt:
             self._unreceived.add(stream_id)
-        self.send(CallerFrame(calls=[Call(stream_id, method, payload, receipt)]))
+        self.send(CallerFrame(calls=[Call(stream_id, method, payload, receipt, tracing.traceparent())]))
         return stream
 
     def close_when_idle(self) -> None:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
 _ROOT = "instances/"
+# As a scope: private namespaces too.
+EVERYTHING = "*"
 
 
 class Instance(msgspec.Struct, frozen=True):
@@ -85,7 +87,7 @@ async def watch_instances(store: Store, scope: Endpoint | str | None) -> AsyncGe
 def _prefix(scope: Endpoint | str | None) -> str:
     if isinstance(scope, Endpoint):
         return f"{_ROOT}{scope.namespace}/{scope.component}/{scope.name}/"
-    return f"{_ROOT}{scope}/" if scope else _ROOT
+    return f"{_ROOT}{scope}/" if scope and scope != EVERYTHING else _ROOT
 
 
 def _read(key: str, record: bytes) -> Instance | None:

@@ -90,11 +90,13 @@ def _own_address(discovery: list[tuple[str, int]], *, ipv6: bool) -> str:
     )
 
 
-def listen(host: str, port: int, flags: str) -> socket.socket:
+def listen(host: str, port: int, flags: str, *, shared: bool = False) -> socket.socket:
     """`flags` are those to change if it fails."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+        return socket.create_server(
+            address, family=family, backlog=_BACKLOG, reuse_port=shared, dualstack_ipv6=host == "::"
+        )
     except (OSError, ValueError) as error:
         number = getattr(error, "errno", None) or 0
         raise SetupError(

@@ -5,13 +5,14 @@ import hmac
 import logging
 import socket
 from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from commutator.protocol.errors import LEFT, NOT_STARTED, Fault, RequestError, SetupError, invalid
+from commutator.runtime import tracing
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
 from commutator.runtime.pulse import Pulse
 from commutator.runtime.wire import (
@@ -42,6 +43,8 @@ class Method:
     request_type: Any = Any
     # A subscription has no end of its own, so a shutdown does not wait for it.
     subscription: bool = False
+    # In traces, if not the method's own name.
+    span: str | None = None
 
 
 class _Stream:
@@ -205,12 +208,13 @@ class _Connection(FramedProtocol[CallerFrame]):
     async def _serve(self, call: Call, method: Method, stream: _Stream) -> None:
         failure = None
         try:
-            async with aclosing(method.handler(_decode_request(call, method))) as outputs:
-                async for output in outputs:
-                    stream.credit -= self._send_item(call.stream, encode(output))
-                    while stream.credit <= 0:
-                        stream.credited.clear()
-                        await stream.credited.wait()
+            with tracing.span(method.span or call.method, call.traceparent) if call.traceparent else nullcontext():
+                async with aclosing(method.handler(_decode_request(call, method))) as outputs:
+                    async for output in outputs:
+                        stream.credit -= self._send_item(call.stream, encode(output))
+                        while stream.credit <= 0:
+                            stream.credited.clear()
+                            await stream.credited.wait()
         except RequestError as error:
             failure = error
         except asyncio.CancelledError:

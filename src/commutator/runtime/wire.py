@@ -53,6 +53,8 @@ class Call(Struct, omit_defaults=True):
     request: bytes
     # Asks to hear that the call has arrived, before it runs.
     receipt: bool = False
+    # W3C's, if the caller is being traced.
+    traceparent: str = ""
 
 
 class Credit(Struct):

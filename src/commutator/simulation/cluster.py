@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from commutator.planner.policy import TICK_S, Goals, Planner, Reading, Size
 from commutator.protocol.messages import KvEvents
 from commutator.router.index import Target
-from commutator.router.load import Ticket
+from commutator.router.load import Load, Ticket
 from commutator.router.router import Router
 from commutator.router.split import SplitMode, Splitter
 from commutator.scheduling.scheduler import Chunk, Scheduler, Sequence
@@ -29,6 +30,9 @@ class Cluster:
     prefill_workers: int = 0
     # To move one token's KV: 128 KiB at 25 GB/s.
     transfer_token_s: float = 5e-6
+    # If set, the planner keeps between this many and `workers`.
+    least_workers: int | None = None
+    worker_start_s: float = 60.0
 
     def fits(self, request: TraceRequest) -> bool:
         return request.input_length + max(1, request.output_length) <= self.blocks * self.block_size
@@ -61,6 +65,9 @@ class _Worker:
             max_step_tokens=cluster.max_step_tokens,
         )
         self.events = 0
+        self.ordered_s = 0.0
+        # None until it takes requests.
+        self.load: Load | None = None
         self.busy = False
         # A stretch of steps that only decode is one event: its start, the length of a step, and their number.
         self.stretch: tuple[float, float, int] | None = None
@@ -70,25 +77,38 @@ class _Worker:
 
 
 class Replay:
-    def __init__(self, cluster: Cluster, router: Router, split: SplitMode | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster, router: Router, split: SplitMode | None = None, goals: Goals | None = None
+    ) -> None:
         """Without `split`, the cluster's prefill workers are ordinary ones."""
         self._cluster = cluster
         self._router = router
         self._split = split
         self._prefill_router = Router(router.mode, cluster.block_size, 0)
         self._splitter = Splitter(self._prefill_router)
-        routers = [router] * cluster.workers + [self._prefill_router if split else router] * cluster.prefill_workers
+        first = cluster.workers if cluster.least_workers is None else max(1, cluster.least_workers)
+        routers = [router] * first + [self._prefill_router if split else router] * cluster.prefill_workers
         self._workers = [_Worker(number, cluster, its_router) for number, its_router in enumerate(routers)]
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count(1)
         self._now_s = 0.0
         self._held: dict[Ticket, Run] = {}
+        self._goals = goals or Goals()
+        self._planner = None if cluster.least_workers is None else Planner(Size(cluster.least_workers, cluster.workers))
+        self._latencies: tuple[list[float], list[float]] = ([], [])
+        self._scaled = self._workers[:first]
+        self._paid_for = set(self._workers)
+        # From the first arrival to the last. A worker counts from its order until it has drained.
+        self.worker_s = 0.0
+        self.resizes = 0
         for worker in self._workers:
-            worker.router.add_target(worker.target, cluster.max_sequences)
-            worker.router.index.apply(worker.target, KvEvents(0, 0, reset=True))
+            self._join(worker)
 
     def run(self, trace: list[TraceRequest], speedup: float, on_progress: Callable[[int], object] = int) -> list[Run]:
         runs = []
+        end_s = (trace[-1].timestamp - trace[0].timestamp) / 1000 / speedup
+        if self._planner:
+            self._at(TICK_S, self._plan, self._planner, end_s)
         for number, request in enumerate(trace):
             arrived_s = (request.timestamp - trace[0].timestamp) / 1000 / speedup
             self._run_until(arrived_s)
@@ -96,8 +116,44 @@ class Replay:
             runs.append(self._arrive(request, number))
             if number % 100 == 0:
                 on_progress(number)
+        self.worker_s += sum(end_s - worker.ordered_s for worker in self._paid_for)
+        self._paid_for.clear()
         self._run_until(math.inf)
         return runs
+
+    def _join(self, worker: _Worker) -> None:
+        if worker in self._scaled or not worker.ordered_s:
+            worker.router.add_target(worker.target, self._cluster.max_sequences)
+            worker.router.index.apply(worker.target, KvEvents(0, 0, reset=True))
+            worker.load = worker.router.loads[worker.target]
+            self._assign()
+
+    def _plan(self, planner: Planner, end_s: float) -> None:
+        loads = [worker.load for worker in self._scaled if worker.load]
+        requests = len(self._held) + sum(load.requests for load in loads)
+        first, between = self._latencies
+        desired = planner.update(self._now_s, Reading(len(loads), requests, [[] if self._split else first, between]))
+        self._latencies = ([], [])
+        self.resizes += desired not in (None, len(self._scaled))
+        while desired is not None and len(self._scaled) < desired:
+            self._workers.append(worker := _Worker(len(self._workers), self._cluster, self._router))
+            worker.ordered_s = self._now_s
+            self._scaled.append(worker)
+            self._paid_for.add(worker)
+            self._at(self._now_s + self._cluster.worker_start_s, self._join, worker)
+        while desired is not None and len(self._scaled) > desired:
+            if (worker := self._scaled.pop()).load:
+                self._router.remove_target(worker.target)
+            self._release(worker)
+        if self._now_s < end_s or self._held:
+            self._at(self._now_s + TICK_S, self._plan, planner, end_s)
+
+    def _release(self, worker: _Worker) -> None:
+        if worker.load and worker.load.requests:
+            self._at(self._now_s + TICK_S, self._release, worker)
+        elif worker in self._paid_for:
+            self._paid_for.remove(worker)
+            self.worker_s += self._now_s - worker.ordered_s
 
     def _at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._agenda, (time_s, next(self._order), action, arguments))
@@ -201,6 +257,8 @@ class Replay:
             if run.first_token_s == math.inf:
                 run.first_token_s = self._now_s
                 worker.router.prefilled(run.ticket, self._now_s)
+                if self._planner and not run.owner:
+                    self._latencies[0].append((self._now_s - run.arrived_s) * 1000 / self._goals.ttft_ms)
                 if run.owner:
                     self._hand_off(run, worker, *run.owner)
                 elif run.loan:
@@ -211,6 +269,8 @@ class Replay:
                     run.loan = None
             if run.length == run.max_length:
                 run.ended_s = self._now_s
+                if self._planner and not run.owner and (gaps := run.request.output_length - 1) > 0:
+                    self._latencies[1].append((self._now_s - run.first_token_s) * 1000 / gaps / self._goals.itl_ms)
                 worker.scheduler.finish(run)
                 worker.router.finish(run.ticket, self._now_s)
                 run.hashes, run.ticket.hashes = [], []
@@ -219,4 +279,5 @@ class Replay:
         self._step(worker)
 
     def _deliver(self, worker: _Worker, events: KvEvents) -> None:
-        worker.router.index.apply(worker.target, events)
+        if worker.target in worker.router.loads:
+            worker.router.index.apply(worker.target, events)

@@ -5,17 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
+from commutator.planner.policy import Goals
 from commutator.simulation.cluster import Run
 
 GOOD_SHARE = 0.9
 _PRECISION = 1.02
 _SPEEDUPS = (1 / 1024, 1024)
-
-
-@dataclass(frozen=True)
-class Goals:
-    ttft_ms: int = 2000
-    itl_ms: int = 50
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from functools import partial
 
+from commutator.planner.policy import Goals
 from commutator.protocol.errors import SetupError
 from commutator.router.split import SplitMode
 from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import make_router
 from commutator.simulation.cluster import Cluster, Replay
-from commutator.simulation.results import Goals, Latencies, find_capacity, measure
+from commutator.simulation.results import Latencies, find_capacity, measure
 from commutator.simulation.trace import TraceRequest
 
 _REPORT_S = 0.2
@@ -55,10 +56,10 @@ def study_mode(study: Study, mode: str, on_progress: Callable[[float], object] =
     def replay(speedup: float) -> tuple[dict[str, float], Latencies]:
         router = make_router(mode, study.cluster.block_size, study.seed)
         trace, rest = study.traffic(speedup)
-        runs = Replay(study.cluster, router, SplitMode(split) if split else None).run(
-            trace, rest, lambda done: on_progress(len(good) + done / len(trace))
-        )
+        cluster = Replay(study.cluster, router, SplitMode(split) if split else None, study.goals)
+        runs = cluster.run(trace, rest, lambda done: on_progress(len(good) + done / len(trace)))
         summary, latencies = measure(runs, study.goals)
+        summary |= {"worker_hours": cluster.worker_s / 3600, "resizes": cluster.resizes}
         good[speedup] = summary["good"]
         return summary, latencies
 

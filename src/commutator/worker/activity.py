@@ -1,6 +1,7 @@
 """Stands between the network and an engine: counts its work, bounds its queue, and notices when it stops working."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
@@ -14,6 +15,7 @@ from commutator.multimodal.encoder import Encoder
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
 from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.histogram import Seconds
 from commutator.protocol.messages import (
     TEXT_BLOCK_SIZE,
     Booking,
@@ -23,6 +25,8 @@ from commutator.protocol.messages import (
     TokenRequest,
     pack_tokens,
 )
+from commutator.protocol.status import WorkerStatus
+from commutator.runtime import tracing
 from commutator.worker.kv_publisher import KvPublisher
 from commutator.worker.loads import LoadBoard
 
@@ -33,6 +37,9 @@ _ASSUMED_MAX_REQUESTS = 8192
 _ASSUMED_CACHE_TOKENS = 1 << 19
 _FAILURES_BEFORE_PROBE = 5
 _CHECK_S = 0.25
+_EVENTS_DUE_S = 1.0
+# What the frontend appends to a request's id, for each prompt and choice.
+_CHOICE_NUMBERS = re.compile(r"(-\d{1,4}){1,2}\Z")
 _UNBOOKED = Booking(0, 0, 0, 0, 0)
 _PROBE_ID = "health-probe"
 
@@ -54,6 +61,10 @@ class Activity:
         # By where their KV came from, for the requests whose engine says.
         self.prompt_tokens: Counter[str] = Counter(dict.fromkeys(("computed", "cache", "transfer"), 0))
         self.outcomes: Counter[str] = Counter(dict.fromkeys(("ok", "cancelled", "refused", "failed"), 0))
+        self.first_token, self.between_tokens = Seconds(), Seconds()
+        self.transfers = 0
+        # When it first finished a block that it should have reported.
+        self._guessed_s: float | None = None
         self._failures_in_a_row = 0
 
     async def start(self) -> None:
@@ -80,6 +91,8 @@ class Activity:
         outcome = "cancelled"
         answer: list[int] | None = None
         self.in_flight += 1
+        tracing.request_id.set(_CHOICE_NUMBERS.sub("", request.id))
+        started_s = first_s = time.monotonic()
         booking = request.booking or _UNBOOKED
         self.loads.started(booking)
         try:
@@ -88,7 +101,8 @@ class Activity:
                     self.outputs += 1
                     self._failures_in_a_row = 0
                     if answer is None:
-                        answer = []
+                        answer, first_s = [], time.monotonic()
+                        self.first_token.add(first_s - started_s)
                         self.loads.prefilled(booking)
                         self._guess_cache(request, answer)
                     if isinstance(output, TokenOutput):
@@ -112,8 +126,20 @@ class Activity:
             self.loads.ended(booking)
             if answer:
                 self._guess_cache(request, answer)
+                if gaps := len(answer) - 1:
+                    self.between_tokens.add((time.monotonic() - first_s) / gaps, gaps)
+
+    async def status(self, _request: object = None) -> AsyncGenerator[WorkerStatus, None]:
+        used, total = self.engine.used_blocks() or (None, None)
+        overdue = self._guessed_s is not None and time.monotonic() - self._guessed_s > _EVENTS_DUE_S
+        # A text engine has no blocks to speak of.
+        silent = overdue and self.kv.guessing and not isinstance(self.engine, TextEngine)
+        yield WorkerStatus(
+            self.spec.kind, self.in_flight, dict(self.outcomes), self.kv.cached_blocks, used, total, silent
+        )
 
     def _count_prompt(self, request: TokenRequest, cached: int, received: int) -> None:
+        self.transfers += received > 0
         computed = max(0, request.prompt_length - cached - received)
         self.prompt_tokens.update(computed=computed, cache=cached, transfer=received)
 
@@ -126,6 +152,8 @@ class Activity:
                 tokens = request.prompt + request.generated + pack_tokens(answer)
                 hashes = extend_block_hashes([], tokens, self.block_size, request.salt, request.media)
                 self.kv.guess(hashes, capacity, request.rank)
+                if hashes and self._guessed_s is None:
+                    self._guessed_s = time.monotonic()
 
     async def watch(self, stuck_s: float) -> None:
         """Raises once the engine is stuck or fails everything.

@@ -22,6 +22,7 @@ from commutator.protocol.messages import (
     TokenizeRequest,
     TokenRequest,
 )
+from commutator.protocol.status import STATUS
 from commutator.runtime.address import Endpoint
 from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.runtime import Runtime
@@ -74,9 +75,10 @@ async def _serve_one_life(
     runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
 ) -> None:
     details = await _publish_card(runtime, activity)
-    card = details.card
+    card, span = details.card, None if details.role == "aggregated" else details.role
     methods = {
-        GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest),
+        GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest, span=span),
+        STATUS: Method(activity.status),
         KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
         LOADS: Method(activity.loads.subscribe, int, subscription=True),
     }

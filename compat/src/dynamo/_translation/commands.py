@@ -69,7 +69,7 @@ def frontend(flags: Flags) -> list[str]:
     if flags.switch("i", "interactive"):
         words += ["in=text", *flags.rename({"model-name": "--model-name"})]
     else:
-        words += ["in=http", *flags.rename(
+        words += ["in=http", "--dynamo-metrics", *flags.rename(
             {
                 "http-host DYN_HTTP_HOST": "--http-host",
                 "http-port DYN_HTTP_PORT": "--http-port",

@@ -1,0 +1,99 @@
+"""`commutator status`: the models and workers in discovery, and what is wrong with them."""
+
+import argparse
+import asyncio
+import json
+import time
+from contextlib import aclosing, nullcontext
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from commutator.cli.parser import add_discovery_flag
+from commutator.pipeline.catalog import read_details
+from commutator.pipeline.survey import Member, survey
+from commutator.protocol.errors import RequestError
+from commutator.runtime.address import check_namespace
+from commutator.runtime.discovery import EVERYTHING, make_store, watch_instances
+from commutator.runtime.network import cluster_secret
+from commutator.runtime.runtime import Runtime
+
+_REFRESH_S = 1.0
+_CONNECT_S = 3.5
+_NOBODY = "No worker is running. Start one with `commutator serve MODEL`, or name your cluster with --discovery."
+
+
+def status(arguments: list[str]) -> int:
+    """Returns the exit status: 1 if there is no worker, or a problem."""
+    parser = argparse.ArgumentParser("commutator status", description=__doc__.partition(": ")[2], allow_abbrev=False)
+    add_discovery_flag(parser.add_argument)
+    parser.add_argument("--namespace", metavar="NAME", help="default: all, the private ones too")
+    parser.add_argument("--json", action="store_true", help="print one object; with --watch, one a line")
+    parser.add_argument("--watch", action="store_true", help="refresh every second")
+    flags = parser.parse_args(arguments)
+    console = Console()
+    screen = Live(console=console, auto_refresh=False)
+    in_place = flags.watch and console.is_terminal and not flags.json
+    with screen if in_place else nullcontext():
+        while True:
+            models = asyncio.run(_look(flags.discovery, flags.namespace and check_namespace(flags.namespace)))
+            if in_place:
+                screen.update(_render(models), refresh=True)
+            elif flags.json:
+                print(json.dumps({"models": models}, indent=None if flags.watch else 2), flush=True)
+            else:
+                console.print(_render(models))
+            if not flags.watch:
+                return int(not models or any(model["problems"] for model in models))
+            time.sleep(_REFRESH_S)
+
+
+async def _look(discovery: str | None, namespace: str | None) -> list[dict[str, Any]]:
+    async with Runtime(make_store(discovery), secret=cluster_secret()) as runtime:
+        async with aclosing(watch_instances(runtime.store, namespace or EVERYTHING)) as listings:
+            instances = (await anext(listings)).values()
+        members = [Member(instance, details) for instance in instances if (details := read_details(instance))]
+
+        async def connect(member: Member) -> None:
+            try:
+                member.connection = await asyncio.wait_for(runtime.connect(member.instance), _CONNECT_S)
+            except RequestError as error:
+                member.connection = error.message
+            except TimeoutError:
+                member.connection = "It takes connections and says nothing, so it is frozen or its engine blocks it."
+
+        await asyncio.gather(*map(connect, members))
+        return await survey(members, by_namespace=True)
+
+
+def _render(models: list[dict[str, Any]]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for model in models:
+        counts = (Column(name, justify="right") for name in ("Load", "KV used", "Cached", "Ended"))
+        table = Table(Column("Worker", no_wrap=True), "Role", "Engine", *counts, box=None, header_style="dim")
+        for worker in model["workers"]:
+            table.add_row(*map(_plain, (worker["id"], worker["role"], *_figures(worker))))
+        parts += [_plain(f"{model['name']} in {model['workers'][0]['namespace']}", "bold"), table]
+        parts += [*(_plain(f"! {problem}", "yellow") for problem in model["problems"]), ""]
+    return Group(*parts[:-1]) if parts else _NOBODY
+
+
+def _figures(worker: dict[str, Any]) -> list[str]:
+    if not worker["answers"]:
+        return ["?"] * 5
+    room, used = worker["max_requests"], worker["used_blocks"]
+    return [
+        worker["engine"],
+        f"{worker['requests']}/{room}" if room else str(worker["requests"]),
+        "-" if used is None else f"{used / worker['total_blocks']:.0%}",
+        f"{worker['cached_blocks']:,} blocks",
+        f"{sum(worker['outcomes'].values()):,}",
+    ]
+
+
+def _plain(text: str, style: str = "") -> Text:
+    """Names come from workers. They must be neither markup nor commands to the terminal."""
+    return Text("".join(character if character.isprintable() else "?" for character in text), style)

@@ -1,0 +1,21 @@
+"""The live page, as one response."""
+
+import base64
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+from commutator.frontend.asgi import Headers
+
+
+@cache
+def page() -> tuple[bytes, Headers]:
+    """Its policy lets it run only its own script, and talk only to this server."""
+    html, style, script = ((files(__package__) / f"page.{kind}").read_bytes() for kind in ("html", "css", "js"))
+    digests = tuple(base64.b64encode(hashlib.sha256(part).digest()) for part in (style, script))
+    policy = (
+        b"default-src 'none'; style-src 'sha256-%b'; script-src 'sha256-%b'; connect-src 'self'; img-src data:; "
+        b"form-action 'none'; base-uri 'none'; frame-ancestors 'none'" % digests
+    )
+    body = html.replace(b"</style>", style + b"</style>").replace(b"</script>", script + b"</script>")
+    return body, ((b"content-security-policy", policy), (b"cache-control", b"no-cache"))

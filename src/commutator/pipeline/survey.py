@@ -1,0 +1,107 @@
+"""Asks workers how they are, and says in plain words what is wrong."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from commutator.model.card import WorkerDetails
+from commutator.protocol.errors import RequestError
+from commutator.protocol.status import STATUS, WorkerStatus
+from commutator.runtime.client import Connection
+from commutator.runtime.discovery import Instance
+from commutator.runtime.stores.location import join_address
+
+_STATUS = msgspec.msgpack.Decoder(WorkerStatus)
+_ANSWER_S = 2.0
+_FAILING_SHARE = 0.1
+
+
+@dataclass(eq=False)
+class Member:
+    instance: Instance
+    details: WorkerDetails
+    # Or why there is none.
+    connection: Connection | str = "The frontend has no connection to it."
+
+
+async def survey(members: Iterable[Member], *, by_namespace: bool = False) -> list[dict[str, Any]]:
+    """An entry for each model, with its workers and its problems."""
+    members = sorted(members, key=lambda member: (member.details.role, member.instance.id))
+    models: dict[tuple[str, str], list[tuple[Member, WorkerStatus | str]]] = {}
+    for member, status in zip(members, await asyncio.gather(*map(_ask, members)), strict=True):
+        key = (member.details.card.name, member.instance.endpoint.namespace if by_namespace else "")
+        models.setdefault(key, []).append((member, status))
+    return [
+        {
+            "name": name,
+            "workers": [_describe(*one) for one in workers],
+            "problems": [
+                *(
+                    f"Worker {member.instance.id:x} {one}"
+                    for member, status in workers
+                    for one in _ills(member, status)
+                ),
+                *_misfits([member.details for member, _ in workers]),
+            ],
+        }
+        for (name, _), workers in sorted(models.items())
+    ]
+
+
+async def _ask(member: Member) -> WorkerStatus | str:
+    if isinstance(member.connection, str):
+        return member.connection
+    try:
+        async with asyncio.timeout(_ANSWER_S):
+            with closing(member.connection.call(STATUS, None, _STATUS)) as outputs:
+                return await anext(outputs, "It said nothing.")
+    except RequestError as error:
+        return error.message
+    except TimeoutError:
+        return f"It said nothing for {_ANSWER_S:g} s, so it is frozen or its engine blocks it."
+
+
+def _describe(member: Member, status: WorkerStatus | str) -> dict[str, Any]:
+    instance, details = member.instance, member.details
+    return {
+        "id": f"{instance.id:x}",
+        "namespace": instance.endpoint.namespace,
+        "address": join_address(instance.host, instance.port),
+        "role": details.role,
+        "max_requests": details.max_requests and details.max_requests * details.ranks,
+        "answers": not isinstance(status, str),
+        **({} if isinstance(status, str) else msgspec.structs.asdict(status)),
+    }
+
+
+def _ills(member: Member, status: WorkerStatus | str) -> Iterator[str]:
+    if isinstance(status, str):
+        yield f"does not answer. {status}"
+        return
+    if status.lacks_kv_events:
+        yield "sends no KV events, so its cache is guessed from past requests. Switch on its engine's, if it has any."
+    if (room := member.details.max_requests) and (queued := status.requests - room * member.details.ranks) > 0:
+        yield f"is full, and {queued} requests wait there. Add workers."
+    failed, ended = status.outcomes.get("failed", 0), sum(status.outcomes.values())
+    if failed > _FAILING_SHARE * ended:
+        yield f"has failed {failed} of {ended} requests. Its log has the cause."
+
+
+def _misfits(workers: list[WorkerDetails]) -> Iterator[str]:
+    answering = [one for one in workers if one.role in ("aggregated", "decode")]
+    prefill_formats = {one.kv_format for one in workers if one.role == "prefill"}
+    if not answering:
+        yield "No worker can answer: there are only prefill or encode workers. Start one in the decode role."
+    elif prefill_formats - {one.kv_format for one in answering}:
+        yield "A prefill worker fits no decode worker. Give them the same engine, weights, dtype and block size."
+    if len({one.card.checksum() for one in answering}) > 1:
+        yield "Its workers differ in tokenizer, template or lengths, so a stream cannot move between all of them."
+    if any(one.needs_prefill and one.kv_format not in prefill_formats for one in answering):
+        yield "Its decode workers cannot prefill, and no prefill worker fits them. Start one."
+    wanted = {one.card.tokens.media.encoder for one in answering if one.card.tokens and one.card.tokens.media}
+    if wanted - {one.encoder for one in workers}:
+        yield "No worker encodes its images or audio, so only text is served. Start an encode worker."

@@ -1,0 +1,1 @@
+"""Sizes pools of workers. A state machine with no I/O and no clock."""
