@@ -60,6 +60,7 @@ class Deployment:
             with suppress(OSError), opener.open(url, timeout=5) as response:
                 page = json.load(response)
                 if workers and sum(model["workers"] for model in page["models"].values()) == workers:
+                    time.sleep(1)  # For the faster tokenizer, which loads after that.
                     return
                 if page.get("data"):
                     time.sleep(3)  # For the second worker.

@@ -1,6 +1,7 @@
 """The frontend at its edges: thousands of slow streams, a huge prompt among other streams, and a cold start."""
 
 import asyncio
+import compileall
 import itertools
 import json
 import resource
@@ -17,6 +18,7 @@ from frontend_cpu import FRONTEND_CORE, GRANITE, OTHER_CORES, SMOLLM, Frontend, 
 from light_client import Connection, chat
 from prose import Prose
 
+import commutator
 from commutator.model.source import ModelSource
 
 ENGINE = Path(__file__).with_name("paced_engine.py")
@@ -87,6 +89,8 @@ def launch_to_answer_s(commands):
 
 
 def cold_start():
+    # As pip does when it installs, and so has done for Dynamo.
+    compileall.compile_dir(Path(commutator.__file__).parent, quiet=1)
     folder = ModelSource.find(SMOLLM).folder
     worker = [f"out=pytok:{ENGINE}", folder, "--model-name=m"]
     layouts = {

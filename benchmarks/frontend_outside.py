@@ -30,7 +30,8 @@ TOOLS = PEERS / "tools" / "bin"
 def aiperf():
     options = (
         "profile --model m --endpoint-type chat --streaming --concurrency 32 --request-count 128 --isl 200 --osl 200 "
-        f"--extra-inputs ignore_eos:true --use-server-token-count --ui-type none --no-gpu-telemetry --tokenizer {SMOLLM}"
+        f"--extra-inputs ignore_eos:true --use-server-token-count --ui-type none --no-gpu-telemetry "
+        f"--tokenizer {SMOLLM}"
     )
     with both(SMOLLM, PACED) as frontends:
         for name, frontend in zip(("ours", "Dynamo"), frontends, strict=True):
@@ -46,9 +47,7 @@ def aiperf():
                 report[key]["avg"] for key in ("request_count", "output_sequence_length", "inter_token_latency")
             )
             cost_us = (frontend.cpu_s() - cpu_s) / (requests * length) * 1e6
-            print(
-                f"aiperf, {name}: {requests:.0f} answers, {gap:.1f} ms between tokens, {cost_us:.1f} µs of CPU a token"
-            )
+            print(f"aiperf, {name}: {requests:.0f} answers, {gap:.1f} ms between tokens, {cost_us:.1f} µs a token")
 
 
 def gateway():

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import socket
 import time
 from dataclasses import dataclass, field
 
@@ -44,6 +45,9 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data):
         response = self.response
+        if len(response.reads) < 2:
+            # Without this a server that uses Nagle's algorithm, as Dynamo does, would seem to take 40 ms.
+            self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         response.reads.append(data)
         response.read_s.append(time.perf_counter())
         if not self._done.done() and (data.endswith(b"0\r\n\r\n") or not response.reads[0].startswith(b"HTTP/1.1 200")):

@@ -43,9 +43,7 @@ if __name__ == "__main__":
         cluster = replace(study.cluster, workers=workers, least_workers=least)
         summary = study_mode(replace(study, cluster=cluster), "kv").summary
         name = f"{workers} workers" if least is None else "the planner"
-        print(
-            f"{name}: {summary['good']:.1%} good, {summary['worker_hours']:.2f} worker-hours, {summary['resizes']} resizes"
-        )
+        print(f"{name}: {summary['good']:.1%} good, {summary['worker_hours']:.2f} hours, {summary['resizes']} resizes")
         return summary
 
     planned, size, tried = run(32, 1), flags.fixed, {}

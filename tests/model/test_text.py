@@ -32,7 +32,7 @@ def detokenize(vocabulary, ids):
 @given(st.lists(st.text(max_size=6) | st.sampled_from([" ", "  ", "\n", "12", "'s", "<|im_end|>"])).map("".join))
 def test_the_fast_tokenizer_gives_the_reference_ids(pair, text):
     ours, reference = pair
-    assert ours.is_fast
+    assert ours.speed_up()
     assert unpack_tokens(ours.encode(text, add_special_tokens=True)).tolist() == reference.encode(text).ids
 
 
@@ -63,7 +63,7 @@ def test_a_tokenizer_that_fastokens_lacks_still_works_and_never_truncates():
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.enable_truncation(2)
     ours = Tokenizer(tokenizer.to_str())
-    assert not ours.is_fast
+    assert not ours.speed_up()
     assert list(unpack_tokens(ours.encode("A a b", add_special_tokens=True))) == [0, 1, 1, 2]
     assert list(unpack_tokens(ours.encode("A a b", add_special_tokens=False))) == [1, 1, 2]
 

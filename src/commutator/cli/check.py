@@ -85,7 +85,7 @@ def _tokenizer(folder: ModelFolder) -> str:
     if folder.tokenizer_is_code:
         return f"Python code, which the workers run; {size}"
     kind = type(folder.tokenizer.model).__name__
-    library = "fastokens" if Tokenizer(folder.files[TOKENIZER_FILE].decode()).is_fast else "tokenizers"
+    library = "fastokens" if Tokenizer(folder.files[TOKENIZER_FILE].decode()).speed_up() else "tokenizers"
     if folder.tokenizer_folder == folder.path:
         return f"{kind}, {size}, run by {library}"
     note = ""

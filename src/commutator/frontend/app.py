@@ -14,12 +14,12 @@ from commutator.frontend.asgi import (
     Receive,
     Scope,
     Send,
-    cancel_on_disconnect,
     header,
     read_json,
     send_body,
     send_json,
 )
+from commutator.frontend.connection import SHORTCUT, Shortcut
 from commutator.frontend.event_stream import EventStream, Flusher
 from commutator.frontend.formats import anthropic, openai
 from commutator.frontend.formats.reply import STATUS
@@ -42,18 +42,23 @@ _OPEN_PATHS = ("/health", "/live", "/")
 class Exchange:
     """One request and its response."""
 
-    __slots__ = ("_flusher", "events", "receive", "scope", "send")
+    __slots__ = ("_flusher", "client_left", "events", "receive", "scope", "send", "shortcut")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, flusher: Flusher) -> None:
         self.scope = scope
         self.receive = receive
         self.send = send
+        # Taken out, or the scope and the connection would keep each other for the garbage collector.
+        self.shortcut: Shortcut = scope.pop(SHORTCUT)
+        self.client_left = False
         self.events: EventStream | None = None
         self._flusher = flusher
 
     async def answer(self, call: Call) -> None:
         if call.stream:
-            self.events = EventStream(self.send, self._flusher, call.reply, call.generation, call.headers)
+            self.events = EventStream(
+                self.send, self.shortcut.write_chunk, self._flusher, call.reply, call.generation, call.headers
+            )
             await self.events.end(call.reply.closing_events(await call.generation.run(self.events)))
         else:
             await send_json(self.send, 200, await call.whole(), call.headers())
@@ -110,7 +115,8 @@ class App:
         except RequestError as error:
             await exchange.fail(error)
         except asyncio.CancelledError:
-            await exchange.fail(_shutting_down())
+            if not exchange.client_left:
+                await exchange.fail(_shutting_down())
         except Exception:
             log.exception("A request failed in the frontend")
             await exchange.fail(RequestError(Fault.INTERNAL, "The frontend failed. Its log has the cause."))
@@ -161,8 +167,17 @@ class App:
             observer.end(observation, route, outcome)
 
     async def _answer(self, api: Api, exchange: Exchange, observation: Observation) -> None:
-        request = api.request.parse(await read_json(exchange.scope, exchange.receive))
-        with cancel_on_disconnect(exchange.receive):
+        request = api.request.parse(await read_json(exchange.scope, exchange.receive, exchange.shortcut))
+        task = asyncio.current_task()
+        assert task is not None
+
+        def leave() -> None:
+            exchange.client_left = True
+            task.cancel()
+
+        exchange.shortcut.join_head_and_body()
+        exchange.shortcut.on_disconnect(leave)
+        try:
             if self._catalog.on_demand:
                 await self._catalog.wake(request.model)
             result = await api.prepare(self._catalog, request)
@@ -172,6 +187,8 @@ class App:
                 await exchange.answer(result)
             else:
                 await send_json(exchange.send, 200, result)
+        finally:
+            exchange.shortcut.on_disconnect(None)
 
     async def _answer_traced(self, api: Api, exchange: Exchange, observation: Observation) -> None:
         parents = (header(exchange.scope, name).decode("latin-1") for name in (b"traceparent", b"tracestate"))

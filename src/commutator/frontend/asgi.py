@@ -1,12 +1,13 @@
 """Just enough ASGI for a JSON API. No framework, because its layers would run for every token."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import msgspec
 
+from commutator.frontend.connection import Shortcut
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.text import MAX_NESTING, check_nesting, encoding_of, too_deep
 
@@ -17,6 +18,8 @@ Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 MAX_BODY_BYTES = 32 << 20
 BODY_TIMEOUT_S = 60.0
+_COUNTED_BYTES = 4096
+_NO_DEADLINE = nullcontext()
 
 
 class ClientGone(Exception):
@@ -24,15 +27,19 @@ class ClientGone(Exception):
 
 
 def header(scope: Scope, name: bytes) -> bytes:
-    return next((value for key, value in scope["headers"] if key == name), b"")
+    headers: Headers = scope["headers"]
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
 
 
-async def read_json(scope: Scope, receive: Receive) -> Any:
+async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
     if int(header(scope, b"content-length") or 0) > MAX_BODY_BYTES:
         raise _too_large()
     body = bytearray()
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+        async with _NO_DEADLINE if shortcut.whole_body_is_here else asyncio.timeout(BODY_TIMEOUT_S):
             more = True
             while more:
                 message = await receive()
@@ -50,7 +57,8 @@ async def read_json(scope: Scope, receive: Receive) -> Any:
         raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
         raise too_deep() from None
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+    # Counting brackets is the faster test for a short body, and walking the value for a long one.
+    if len(body) > _COUNTED_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
         check_nesting(value)
     return value
 
@@ -67,25 +75,3 @@ async def send_body(send: Send, status: int, content_type: bytes, body: bytes, h
     own_headers = ((b"content-type", content_type), (b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": own_headers + headers})
     await send({"type": "http.response.body", "body": body})
-
-
-@contextmanager
-def cancel_on_disconnect(receive: Receive) -> Iterator[None]:
-    """Turns a client's leaving into ClientGone in the block, whatever it is waiting for. Use after the body is read."""
-    task = asyncio.current_task()
-    assert task is not None
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        task.cancel()
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    except asyncio.CancelledError:
-        if watcher.done() and task.uncancel() == 0:
-            raise ClientGone from None
-        raise
-    finally:
-        watcher.cancel()

@@ -37,12 +37,22 @@ class Flusher:
 class EventStream(Sink):
     """The response starts with the first delta, so that until then a refusal can still be a plain HTTP error."""
 
-    __slots__ = ("_blocked", "_event", "_events", "_flusher", "_headers", "_opening", "_send", "has_output", "reply")
+    __slots__ = (
+        "_blocked", "_event", "_events", "_flusher", "_headers", "_opening", "_send", "_write_chunk", "has_output",
+        "reply",
+    )  # fmt: skip
 
     def __init__(
-        self, send: Send, flusher: Flusher, reply: Reply, generation: Generation, headers: Callable[[], Headers]
+        self,
+        send: Send,
+        write_chunk: Callable[[bytes], bool],
+        flusher: Flusher,
+        reply: Reply,
+        generation: Generation,
+        headers: Callable[[], Headers],
     ) -> None:
         self._send = send
+        self._write_chunk = write_chunk
         self._flusher = flusher
         self._opening = reply.opening_events(generation)
         self._event = reply.event
@@ -81,6 +91,9 @@ class EventStream(Sink):
     def flush(self) -> None:
         """ASGI's `send` waits only when the client is behind. So start it here, and give it a task only if it does."""
         if self._events and self._blocked is None:
+            if self._headers is None and self._write_chunk(b"".join(self._events)):
+                self._events.clear()
+                return
             steps = self._write(more=True).__await__()
             for awaited in steps:
                 self._blocked = asyncio.create_task(self._finish_write(steps, awaited))

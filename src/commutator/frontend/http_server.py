@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from commutator.frontend.app import App
+from commutator.frontend.connection import Protocol
 from commutator.frontend.monitor import Monitor
 from commutator.planner.policy import Goals
 from commutator.protocol.errors import SetupError
@@ -21,8 +21,6 @@ from commutator.runtime.stores.location import join_address
 
 log = logging.getLogger(__name__)
 
-HEAD_TIMEOUT_S = 10.0
-MAX_HEAD_BYTES = 64 << 10
 STALLED_CLIENT_S = 60
 # Longer than clients and load balancers keep idle connections, so that they never reuse one as it closes.
 _KEEP_ALIVE_S = 75
@@ -39,45 +37,6 @@ class HttpInput:
     processes: int = 1
     dynamo_metrics: bool = False
     goals: Goals = field(default_factory=Goals)
-
-
-class _Protocol(HttpToolsProtocol):
-    """uvicorn bounds neither the time nor the size of a request's head."""
-
-    _head_deadline: asyncio.TimerHandle | None = None
-    _head_bytes = 0
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._start_head()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._end_head()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        if self.cycle is None or self.cycle.response_complete:
-            # Also covers the rest of a body that we have already refused.
-            self._start_head()
-        super().data_received(data)
-        if self._head_deadline:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not (self.cycle and self.cycle.more_body):
-                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.")
-
-    def on_headers_complete(self) -> None:
-        self._end_head()
-        super().on_headers_complete()
-
-    def _start_head(self) -> None:
-        if self._head_deadline is None:
-            self._head_bytes = 0
-            self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort)
-
-    def _end_head(self) -> None:
-        if self._head_deadline:
-            self._head_deadline.cancel()
-            self._head_deadline = None
 
 
 class _Server(uvicorn.Server):
@@ -106,7 +65,7 @@ class HttpServer:
         asgi_app: Any = app
         config = uvicorn.Config(
             asgi_app,
-            http=_Protocol,
+            http=Protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # A part of a process. It returns the exit status if it ends by itself.
 Part: TypeAlias = Coroutine[Any, Any, int | None]
 
+_COLLECT_AFTER_OBJECTS = 10_000
 _MAX_OPEN_FILES = 1 << 16
 _MENTION_WAIT_S = 1.0
 _EXIT_S = 2.0
@@ -52,6 +53,8 @@ class Signals:
         """The exit status that `main` returns, or None if a signal stopped it."""
         # What is loaded by now stays, so the collector need not look at it again.
         gc.freeze()
+        # A request's objects free themselves. The default would walk them all, again and again, while they live.
+        gc.set_threshold(_COLLECT_AFTER_OBJECTS)
         return uvloop.run(self._run(main))
 
     def left_of(self, timeout_s: float) -> float:

@@ -9,6 +9,7 @@ import jinja2.meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from commutator.protocol.errors import SetupError, invalid
@@ -33,9 +34,14 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # The general check is slow, and templates ask for `loop.first` at every message.
+        return (type(obj) is LoopContext and attr in _LOOP_POSITIONS) or super().is_safe_attribute(obj, attr, value)
+
+
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
+_ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
 
@@ -46,6 +52,8 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
+        # Each rendering copies them, which for Jinja's own chain of mappings is slow.
+        self._template.globals = dict(self._template.globals)
         self.variables = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 

@@ -1,5 +1,6 @@
 """Text to packed token ids."""
 
+import ctypes
 import logging
 from collections.abc import Callable
 
@@ -28,12 +29,16 @@ class Tokenizer:
         self._reference.no_truncation()
         self._reference.no_padding()
         self.vocabulary = Vocabulary(self._reference)
-        self._encode = self._fast_encoder(definition) or self._encode_by_reference
+        self._definition = definition
+        self._encode: Callable[[str, bool], bytes] = self._encode_by_reference
         markers = safe_markers(list(self._reference.get_added_tokens_decoder().values()), template)
         self._turns = PrefixCache(markers, lambda text: self._encode(text, False))
 
-    @property
-    def is_fast(self) -> bool:
+    def speed_up(self) -> bool:
+        """Switches to fastokens if it can. That takes a while to load, so it may run on a thread, beside `encode`."""
+        definition, self._definition = self._definition, ""
+        self._encode = self._fast_encoder(definition) or self._encode
+        _return_free_memory()
         return self._encode != self._encode_by_reference
 
     def encode(self, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
@@ -64,3 +69,9 @@ class Tokenizer:
         except ValueError as error:
             log.debug("fastokens cannot run this tokenizer: %s", error)
         return None
+
+
+def _return_free_memory() -> None:
+    """glibc would keep the tens of megabytes that parsing took."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

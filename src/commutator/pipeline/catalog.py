@@ -211,6 +211,7 @@ class Catalog:
                     log.error("Cannot serve %s: %s", offer.card.name, error)
                 await asyncio.sleep(_RETRY_CARD_S)
         self._refresh()
+        await offer.pipeline.speed_up()
 
     async def _build_pipeline(self, offer: Offer) -> Pipeline:
         spec = offer.card.tokens

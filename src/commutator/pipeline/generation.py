@@ -82,6 +82,9 @@ class Pipeline(ABC):
 
     can_chat = True
 
+    async def speed_up(self) -> None:  # noqa: B027
+        """Loads what makes it cheaper. It serves meanwhile."""
+
     @abstractmethod
     async def chat(self, request: ChatRequest, request_id: str) -> Generation: ...
 

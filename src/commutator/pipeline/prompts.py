@@ -32,6 +32,10 @@ class Prompts:
         )
         self._bos = spec.special_tokens.get("bos_token")
 
+    async def speed_up(self) -> None:
+        if self._tokenizer:
+            await asyncio.to_thread(self._tokenizer.speed_up)
+
     async def tokenize(self, text: str, param: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
         if len(text) > self._spec.context_length * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{len(text)} characters", param)

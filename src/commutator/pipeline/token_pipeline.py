@@ -52,6 +52,9 @@ class TokenPipeline(Pipeline):
         self._migrator = migrator
         self.can_chat = preprocessor.conversations is not None
 
+    async def speed_up(self) -> None:
+        await self._prompts.speed_up()
+
     async def chat(self, request: ChatRequest, request_id: str) -> Generation:
         request.refuse({"echo": (False,)}, "it is for /v1/completions")
         turn, prompt = await self._render(request)

@@ -24,6 +24,7 @@ from commutator.runtime.stores.base import Store
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
+_EMPTY_POLL_S = 0.02
 REPAIR_S = 1.0
 _LEASE, _RECORD, _BLOB, _DRAFT = "lease-", "record-", "blob-", "draft"
 _LEASE_NAME = re.compile(_LEASE + "[0-9a-f]{16}")
@@ -102,7 +103,8 @@ class FileStore(Store):
                 if listing != previous:
                     previous = listing
                     yield listing
-            await asyncio.sleep(POLL_S)
+            # With nothing listed, someone is waiting for a start, and a look costs little.
+            await asyncio.sleep(POLL_S if previous else _EMPTY_POLL_S)
 
     def _write(self, name: str, content: bytes) -> None:
         self._files[name] = content

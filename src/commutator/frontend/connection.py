@@ -1,0 +1,102 @@
+"""All that reaches into uvicorn: limits that it lacks, and shortcuts past ASGI where that costs the most."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+HEAD_TIMEOUT_S = 10.0
+MAX_HEAD_BYTES = 64 << 10
+SHORTCUT = "commutator.shortcut"
+
+
+class Shortcut:
+    """In each request's scope, under SHORTCUT."""
+
+    __slots__ = ("_cycle", "_head", "_protocol", "_transport")
+
+    def __init__(self, protocol: "Protocol", cycle: RequestResponseCycle) -> None:
+        self._protocol = protocol
+        self._cycle = cycle
+        self._transport = protocol.transport
+        self._head: bytes | None = None
+
+    @property
+    def whole_body_is_here(self) -> bool:
+        return not self._cycle.more_body
+
+    def on_disconnect(self, callback: Callable[[], object] | None) -> None:
+        """Spares a task for each request that would only wait for this."""
+        self._protocol.on_lost = callback
+        if callback and self._protocol.lost:
+            callback()
+
+    def write_chunk(self, body: bytes) -> bool:
+        """Of a streamed response that has begun. False if the client is behind, and nothing was written."""
+        if self._cycle.flow.write_paused:
+            return False
+        if not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return True
+
+    def join_head_and_body(self) -> None:
+        """The response's first two writes become one. Call it once the request's body has been read."""
+        stand_in: Any = self
+        self._cycle.transport = stand_in
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._cycle.transport = self._transport
+            self._transport.write(self._head + data)
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class Protocol(HttpToolsProtocol):
+    """uvicorn bounds neither the time nor the size of a request's head."""
+
+    on_lost: Callable[[], object] | None = None
+    lost = False
+    _head_deadline: asyncio.TimerHandle | None = None
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_head()
+        super().connection_lost(exc)
+        self.lost = True
+        if self.on_lost:
+            self.on_lost()
+
+    def data_received(self, data: bytes) -> None:
+        before = self.cycle
+        super().data_received(data)
+        # Also covers the rest of a body that we have already refused.
+        if self.cycle is before and (before is None or before.response_complete) and not self.lost:
+            self._start_head()
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not (before and before.more_body):
+                self.send_400_response(f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB.")
+
+    def on_headers_complete(self) -> None:
+        self._end_head()
+        super().on_headers_complete()
+        scope: Any = self.scope
+        scope[SHORTCUT] = Shortcut(self, self.cycle)
+
+    def _start_head(self) -> None:
+        if self._head_deadline is None:
+            self._head_bytes = 0
+            self._head_deadline = self.loop.call_later(HEAD_TIMEOUT_S, self.transport.abort)
+
+    def _end_head(self) -> None:
+        if self._head_deadline:
+            self._head_deadline.cancel()
+            self._head_deadline = None
