@@ -21,7 +21,9 @@ from tests.support.models import byte_tokenizer
 @pytest.fixture(scope="module")
 def pair(smollm):
     definition = (Path(smollm.folder) / "tokenizer.json").read_text()
-    return Tokenizer(definition), tokenizers.Tokenizer.from_str(definition)
+    ours = Tokenizer(definition)
+    assert ours.speed_up()
+    return ours, tokenizers.Tokenizer.from_str(definition)
 
 
 def detokenize(vocabulary, ids):
@@ -32,7 +34,6 @@ def detokenize(vocabulary, ids):
 @given(st.lists(st.text(max_size=6) | st.sampled_from([" ", "  ", "\n", "12", "'s", "<|im_end|>"])).map("".join))
 def test_the_fast_tokenizer_gives_the_reference_ids(pair, text):
     ours, reference = pair
-    assert ours.speed_up()
     assert unpack_tokens(ours.encode(text, add_special_tokens=True)).tolist() == reference.encode(text).ids
 
 

@@ -56,16 +56,14 @@ class Exchange:
 
     async def answer(self, call: Call) -> None:
         if call.stream:
-            self.events = EventStream(
-                self.send, self.shortcut.write_chunk, self._flusher, call.reply, call.generation, call.headers
-            )
-            await self.events.end(call.reply.closing_events(await call.generation.run(self.events)))
+            self.events = EventStream(self.shortcut, self._flusher, call.reply, call.generation, call.headers)
+            await self.events.end(self.send, call.reply.closing_events(await call.generation.run(self.events)))
         else:
             await send_json(self.send, 200, await call.whole(), call.headers())
 
     async def fail(self, error: RequestError) -> None:
         if self.events and self.events.has_output:
-            await self.events.end(self.events.reply.error_events(error))
+            await self.events.end(self.send, self.events.reply.error_events(error))
             return
         api = anthropic if self.scope["path"].startswith(ANTHROPIC_PATH) else openai
         headers = _RETRY_SOON if error.fault.retryable else _ASK_FOR_KEY if error.fault is Fault.UNAUTHORIZED else ()

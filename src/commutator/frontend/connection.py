@@ -32,13 +32,26 @@ class Shortcut:
         if callback and self._protocol.lost:
             callback()
 
-    def write_chunk(self, body: bytes) -> bool:
-        """Of a streamed response that has begun. False if the client is behind, and nothing was written."""
-        if self._cycle.flow.write_paused:
-            return False
+    @property
+    def client_is_behind(self) -> bool:
+        return self._cycle.flow.write_paused
+
+    async def drain(self) -> None:
+        await self._cycle.flow.drain()
+
+    def start_stream(self, headers: bytes) -> None:
+        """A 200 with these lines, which must hold nothing from a client. It leaves with the first chunk."""
+        cycle = self._cycle
+        cycle.response_started = cycle.chunked_encoding = True
+        headers += b"".join([b"%b: %b\r\n" % pair for pair in cycle.default_headers])
+        closing = b"" if cycle.keep_alive else b"connection: close\r\n"
+        self.join_head_and_body()
+        self._head = b"HTTP/1.1 200 OK\r\n%b%btransfer-encoding: chunked\r\n\r\n" % (headers, closing)
+
+    def write_chunk(self, body: bytes) -> None:
+        # uvloop refuses a write to a socket that has just failed. The request learns of that as a disconnect.
         if not self._transport.is_closing():
-            self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
-        return True
+            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
 
     def join_head_and_body(self) -> None:
         """The response's first two writes become one. Call it once the request's body has been read."""

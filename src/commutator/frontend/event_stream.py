@@ -1,20 +1,17 @@
 """Writes a streamed response without waking its task for each token."""
 
 import asyncio
-import types
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
 from commutator.frontend.asgi import Headers, Send
+from commutator.frontend.connection import Shortcut
 from commutator.frontend.formats.reply import Reply
 from commutator.pipeline.generation import Delta, Generation, Sink
+from commutator.protocol.messages import TokenRequest
 
-_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    # Otherwise nginx holds the events back.
-    (b"x-accel-buffering", b"no"),
-)
+# Without the last, nginx holds the events back.
+_HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
 
 class Flusher:
@@ -22,10 +19,11 @@ class Flusher:
 
     def __init__(self) -> None:
         self._due: list[EventStream] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
 
     def add(self, stream: "EventStream") -> None:
         if not self._due:
-            asyncio.get_running_loop().call_soon(self._flush)
+            self._call_soon(self._flush)
         self._due.append(stream)
 
     def _flush(self) -> None:
@@ -38,21 +36,14 @@ class EventStream(Sink):
     """The response starts with the first delta, so that until then a refusal can still be a plain HTTP error."""
 
     __slots__ = (
-        "_blocked", "_event", "_events", "_flusher", "_headers", "_opening", "_send", "_write_chunk", "has_output",
+        "_blocked", "_ends_at_once", "_event", "_events", "_flusher", "_headers", "_opening", "_shortcut", "has_output",
         "reply",
     )  # fmt: skip
 
     def __init__(
-        self,
-        send: Send,
-        write_chunk: Callable[[bytes], bool],
-        flusher: Flusher,
-        reply: Reply,
-        generation: Generation,
-        headers: Callable[[], Headers],
+        self, shortcut: Shortcut, flusher: Flusher, reply: Reply, generation: Generation, headers: Callable[[], Headers]
     ) -> None:
-        self._send = send
-        self._write_chunk = write_chunk
+        self._shortcut = shortcut
         self._flusher = flusher
         self._opening = reply.opening_events(generation)
         self._event = reply.event
@@ -60,14 +51,17 @@ class EventStream(Sink):
         # None once the response has started.
         self._headers: Callable[[], Headers] | None = headers
         self._events: list[bytes] = []
-        # A write that is waiting for the client to read.
+        # Then the last delta can wait for `end`, and share its write. A text engine may go on after its last one.
+        self._ends_at_once = generation.choices == 1 and isinstance(generation.first, TokenRequest)
+        # Waits for the client to read.
         self._blocked: asyncio.Task[None] | None = None
         self.has_output = False
 
     def put(self, delta: Delta) -> bool:
         if not self._events:
             self.has_output = True
-            self._flusher.add(self)
+            if not (delta.finish_reason and self._ends_at_once):
+                self._flusher.add(self)
         self._events.append(self._event(delta))
         return self._blocked is None
 
@@ -78,10 +72,12 @@ class EventStream(Sink):
     def start_over(self) -> bool:
         return not self.has_output
 
-    async def end(self, last_events: bytes) -> None:
-        await self.drain()
-        self._events.append(last_events)
-        await self._write(more=False)
+    async def end(self, send: Send, last_events: bytes) -> None:
+        if self._blocked:
+            await self.drain()
+        # As in `write_chunk`, the socket may just have failed.
+        with suppress(OSError, RuntimeError):
+            await send({"type": "http.response.body", "body": self._take() + last_events})
 
     def abandon(self) -> None:
         self._events.clear()
@@ -89,38 +85,24 @@ class EventStream(Sink):
             self._blocked.cancel()
 
     def flush(self) -> None:
-        """ASGI's `send` waits only when the client is behind. So start it here, and give it a task only if it does."""
         if self._events and self._blocked is None:
-            if self._headers is None and self._write_chunk(b"".join(self._events)):
-                self._events.clear()
-                return
-            steps = self._write(more=True).__await__()
-            for awaited in steps:
-                self._blocked = asyncio.create_task(self._finish_write(steps, awaited))
-                break
+            if self._shortcut.client_is_behind:
+                self._blocked = asyncio.create_task(self._flush_later())
+            elif body := self._take():
+                self._shortcut.write_chunk(body)
 
-    async def _finish_write(self, steps: Generator[Any, None, None], awaited: Any) -> None:
+    async def _flush_later(self) -> None:
         try:
-            await _resume(steps, awaited)
+            await self._shortcut.drain()
         finally:
             self._blocked = None
         self.flush()
 
-    async def _write(self, *, more: bool) -> None:
+    def _take(self) -> bytes:
         body = b"".join(self._events)
         self._events.clear()
-        try:
-            if self._headers:
-                headers, self._headers, body = _HEADERS + self._headers(), None, self._opening + body
-                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            await self._send({"type": "http.response.body", "body": body, "more_body": more})
-        except (OSError, RuntimeError):
-            # uvloop refuses a write to a socket that has just failed. The request learns of that as a disconnect.
-            pass
-
-
-@types.coroutine
-def _resume(steps: Generator[Any, None, None], awaited: Any) -> Generator[Any, None, None]:
-    """Go on with a coroutine that was started outside any task, and stopped at `awaited`."""
-    yield awaited
-    yield from steps
+        if self._headers is None:
+            return body
+        self._shortcut.start_stream(_HEADERS + b"".join([b"%b: %b\r\n" % pair for pair in self._headers()]))
+        self._headers = None
+        return self._opening + body

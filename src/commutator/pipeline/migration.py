@@ -65,10 +65,9 @@ class Migrator:
                 generated = _generated(request)
                 needed = 2 if suspicion >= _SUSPECT_AFTER_LOSSES else 1
                 try:
-                    async with self._pool.call(
-                        request, decoder, resumed=begun or attempt > 0, min_workers=needed, preparer=preparation
-                    ) as stream:
-                        await read(stream)
+                    await self._pool.call(
+                        request, decoder, read, resumed=begun or attempt > 0, min_workers=needed, preparer=preparation
+                    )
                     if earlier:
                         self._suspects.pop(_fingerprint(request), None)
                     return

@@ -5,8 +5,8 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -83,17 +83,17 @@ class WorkerPool:
     def held(self) -> int:
         return len(self._held)
 
-    @asynccontextmanager
     async def call(
         self,
         request: TokenRequest | TextRequest,
         decoder: msgspec.msgpack.Decoder[T],
+        read: Callable[[RemoteStream[T]], Awaitable[None]],
         *,
         resumed: bool,
         min_workers: int,
         preparer: Preparer | None = None,
-    ) -> AsyncIterator[RemoteStream[T]]:
-        """Send the request to the router's choice, and keep its load booked until the block ends.
+    ) -> None:
+        """Send the request to the router's choice, and keep its load booked until `read` returns.
 
         The stream is handed over as it is, so that routing adds nothing to a token's way.
         """
@@ -115,9 +115,11 @@ class WorkerPool:
             # Workers often fail together, and moving to one that is already dead says nothing about the request.
             send = partial(self.sender(ticket), request, decoder, resumed)
             outputs = await preparer.send(worker, ticket, send) if preparer and preparer.needed(worker) else send()
-            with closing(outputs):
-                outputs.on_first_output = on_first_output
-                yield outputs
+            outputs.on_first_output = on_first_output
+            try:
+                await read(outputs)
+            finally:
+                outputs.close()
         except RequestError as error:
             if error.fault is Fault.OVERLOADED and self.router.refused(ticket, time.monotonic()):
                 error.code = NOT_STARTED
@@ -126,7 +128,8 @@ class WorkerPool:
             if preparer:
                 preparer.release()
             self.router.finish(ticket, time.monotonic())
-            self._assign()
+            if self._held:
+                self._assign()
 
     def sender(self, ticket: Ticket) -> Callable[[TokenRequest | TextRequest, Any, bool], RemoteStream[Any]]:
         """For a ticket that has just been booked. It can be called later, when the worker may be gone."""

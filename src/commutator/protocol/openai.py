@@ -71,8 +71,8 @@ class Request(Struct, kw_only=True, dict=True):
 
     def refuse(self, neutral_values: dict[str, tuple[Any, ...]], reason: str) -> None:
         """For options that would change the answer, except with the values listed."""
-        for name in neutral_values.keys() & self.body.keys():
-            if self.body[name] is not None and self.body[name] not in neutral_values[name]:
+        for name, value in self.body.items():
+            if name in neutral_values and value is not None and value not in neutral_values[name]:
                 raise unsupported(name, f"{reason}. Leave it out")
 
 

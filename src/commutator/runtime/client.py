@@ -32,13 +32,14 @@ _DIAL_S = 3.0
 class _Caller(FramedProtocol[ServerFrame]):
     def __init__(self, instance: int, secret: bytes | None, *, pulse: bool) -> None:
         super().__init__(ServerFrame, secret, instance, pulse)
+        self._loop = asyncio.get_running_loop()
         self._settled = asyncio.Event()
 
     async def dial(self, host: str, port: int) -> None:
         address = join_address(host, port)
         try:
             async with asyncio.timeout(_DIAL_S):
-                await asyncio.get_running_loop().create_connection(lambda: self, host, port)
+                await self._loop.create_connection(lambda: self, host, port)
         except (OSError, OverflowError, ValueError) as error:
             reason = str(error) or "it did not answer"
             raise RequestError(Fault.UNAVAILABLE, f"Cannot reach {address}: {reason}.") from error
@@ -128,7 +129,7 @@ class Connection(_Caller):
         if len(payload) > MAX_PAYLOAD_BYTES:
             raise RequestError(Fault.TOO_LARGE, f"The request is larger than {MAX_PAYLOAD_BYTES >> 20} MiB.")
         stream_id = next(self._stream_ids)
-        stream = self._streams[stream_id] = RemoteStream(self.send, self._cancel, stream_id, decoder.decode)
+        stream = self._streams[stream_id] = RemoteStream(self._loop, self.send, self._cancel, stream_id, decoder.decode)
         if receipt:
             self._unreceived.add(stream_id)
         self.send(CallerFrame(calls=[Call(stream_id, method, payload, receipt, tracing.traceparent())]))
@@ -170,7 +171,7 @@ class Connection(_Caller):
             self.close_reason = f"it gave no sign of life for {MISSED_BEATS * BEAT_S:g} s"
             self.close()
         else:
-            self._pulse_check = asyncio.get_running_loop().call_later(BEAT_S, self._check_pulse)
+            self._pulse_check = self._loop.call_later(BEAT_S, self._check_pulse)
 
     def _cancel(self, stream_id: int) -> None:
         if stream_id in self._streams:

@@ -21,17 +21,19 @@ class RemoteStream(Generic[T]):
     """The outputs of one call. Iterate over it or `forward` it. Closing it before its end cancels the call."""
 
     __slots__ = (
-        "_backlog", "_cancel", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_send",
-        "_taken", "_waiter", "on_first_output",
+        "_backlog", "_cancel", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_loop",
+        "_send", "_taken", "_waiter", "on_first_output",
     )  # fmt: skip
 
     def __init__(
         self,
+        loop: asyncio.AbstractEventLoop,
         send: Callable[[CallerFrame], None],
         cancel: Callable[[int], None],
         stream_id: int,
         decode: Callable[[bytes], T],
     ) -> None:
+        self._loop = loop
         self._send = send
         self._cancel = cancel
         self._id = stream_id
@@ -55,7 +57,7 @@ class RemoteStream(Generic[T]):
             while self._backlog and self._consume is not None:
                 self.receive(self._backlog.popleft())
             if self._consume is not None and not self._ended:
-                self._waiter = asyncio.get_running_loop().create_future()
+                self._waiter = self._loop.create_future()
                 await self._waiter
             if self._consume is None:
                 return True

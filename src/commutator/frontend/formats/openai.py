@@ -55,23 +55,24 @@ class _ChoicesReply(Reply):
         super().__init__()
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._templates: list[bytes] = []
+        self._templates: dict[int, bytes] = {}
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
         choices = [self._whole_choice(index, answer) for index, answer in enumerate(answers)]
         return {**self._head, "object": self.OBJECT, "choices": choices, "usage": _usage(usage)}
 
     def opening_events(self, generation: Generation) -> bytes:
-        # Nearly every event differs only in its text, so the rest is a template made once.
-        for index in range(generation.choices):
-            before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(encode("\0"))
-            self._templates.append(before + b"%b" + after)
         return b""
 
     def event(self, delta: Delta) -> bytes:
         if delta.finish_reason or delta.logprobs or delta.extra:
             return self._full_event(delta)
-        return self._templates[delta.index] % encode(delta.text)
+        return (self._templates.get(delta.index) or self._template(delta.index)) % encode(delta.text)
+
+    def _template(self, index: int) -> bytes:
+        """Nearly every event differs only in its text."""
+        before, _, after = self._full_event(Delta(index, "\0")).replace(b"%", b"%%").rpartition(encode("\0"))
+        return self._templates.setdefault(index, before + b"%b" + after)
 
     def closing_events(self, usage: Usage) -> bytes:
         return self._chunk([], _usage(usage)) + _DONE if self._include_usage else _DONE
@@ -99,11 +100,8 @@ class ChatReply(_ChoicesReply):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def opening_events(self, generation: Generation) -> bytes:
-        roles = (
-            self._full_event(Delta(index, "", extra={"role": "assistant", "content": ""}))
-            for index in range(generation.choices)
-        )
-        return super().opening_events(generation) + b"".join(roles)
+        role = {"role": "assistant", "content": ""}
+        return b"".join([self._full_event(Delta(index, "", extra=role)) for index in range(generation.choices)])
 
     def _whole_choice(self, index: int, answer: Answer) -> dict[str, Any]:
         content = answer.text or (None if answer.extra.get("tool_calls") else "")

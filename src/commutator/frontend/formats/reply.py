@@ -1,6 +1,6 @@
 """What every API's response has in common."""
 
-import secrets
+import random
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -12,6 +12,9 @@ from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usa
 from commutator.protocol.errors import Fault, RequestError
 
 encode = msgspec.json.Encoder().encode
+
+# Ids must differ, and are no secret, so they need no call to the kernel.
+_IDS = random.Random()
 
 STATUS = {
     Fault.INVALID_REQUEST: 400,
@@ -26,7 +29,7 @@ STATUS = {
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return f"{prefix}{_IDS.getrandbits(96):024x}"
 
 
 class Reply(ABC):
