@@ -24,6 +24,7 @@ from commutator.model.source import ModelSource
 
 SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.3-2b-instruct"
 FRONTEND_CORE, *OTHER_CORES = sorted(os.sched_getaffinity(0))
+ENGINE = Path(__file__).with_name("paced_engine.py")
 BLOCKS = 16384
 # Slow enough that each token is a write of its own, and so fast that the workers never wait.
 PACED, INSTANT = 0.5, 1000
@@ -78,12 +79,19 @@ def pinned(side, command):
 
 @contextmanager
 def both(model, speedup):
+    """Without a speed-up, both run the same Python engine, which takes no time."""
     folder = ModelSource.find(model).folder
     with deployment() as ours, deployment() as theirs:
         frontend, workers = dynamo_commands(theirs, folder, speedup)
         processes = pinned(ours, ours.our_frontend()), pinned(theirs, frontend)
-        ours.start(*our_workers(ours, folder, speedup))
-        theirs.start(*workers)
+        if speedup:
+            ours.start(*our_workers(ours, folder, speedup))
+            theirs.start(*workers)
+        else:
+            own = ["in=dyn://a.b.c", f"out=pytok:{ENGINE}", folder, "--model-name=m", "--workers=2", "--"]
+            ours.start(*ours.commutator, *own, "--token-s", 0)
+            for _ in range(2):
+                theirs.start(DYNAMO_PYTHON, ENGINE, folder, "--token-s", 0)
         theirs.wait_until_listed()
         ours.wait_until_listed(2)
         yield [Frontend([process], side.port) for process, side in zip(processes, (ours, theirs), strict=True)]
@@ -152,9 +160,9 @@ def measure_all(rounds, only):
             ("Short request (ms)", prompts(800, 12, 1), per_request),
             ("4,000 tokens, SmolLM2 (ms)", long_prompts, per_request),
             ("Next turn after 4,000 tokens (ms)", next_turns, per_request),
-            ("first token at low load (ms)", prompts(100, 12, 1), first_token),
             ("tokens/s at saturation", prompts(128, 12, 600), saturated),
         ],
+        (SMOLLM, None): [("first token at low load (ms)", prompts(100, 12, 4), first_token)],
         (GRANITE, INSTANT): [("4,000 tokens, Granite (ms)", long_prompts, per_request)],
     }
     for setting, cases in plan.items():

@@ -14,14 +14,13 @@ from pathlib import Path
 
 import uvloop
 from deployments import DYNAMO_PYTHON, deployment
-from frontend_cpu import FRONTEND_CORE, GRANITE, OTHER_CORES, SMOLLM, Frontend, leave_the_frontends_core, pinned
+from frontend_cpu import ENGINE, FRONTEND_CORE, GRANITE, OTHER_CORES, SMOLLM, Frontend, leave_the_frontends_core, pinned
 from light_client import Connection, chat
 from prose import Prose
 
 import commutator
 from commutator.model.source import ModelSource
 
-ENGINE = Path(__file__).with_name("paced_engine.py")
 ROUNDS = 5
 
 

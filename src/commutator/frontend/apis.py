@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from commutator.frontend.answers import gather
 from commutator.frontend.asgi import Headers
 from commutator.frontend.formats.anthropic import MessagesReply, MessagesRequest
@@ -15,8 +17,7 @@ from commutator.pipeline.generation import Generation
 from commutator.protocol.openai import ROUTES, ChatRequest, CompletionRequest, EmbeddingRequest, Request
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """A request that has passed every check, and has not been sent yet."""
 
     reply: Reply

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import msgspec
@@ -19,7 +18,6 @@ Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 MAX_BODY_BYTES = 32 << 20
 BODY_TIMEOUT_S = 60.0
 _COUNTED_BYTES = 4096
-_NO_DEADLINE = nullcontext()
 
 
 class ClientGone(Exception):
@@ -35,11 +33,26 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 
 async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
+    # uvicorn stops reading long before the limit, so a body that is here already is within it.
+    body = shortcut.whole_body() or await _read_body(scope, receive)
+    try:
+        value = msgspec.json.decode(body if body.startswith(b'{"') else body.decode(encoding_of(bytes(body[:4]))))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise too_deep() from None
+    # Counting brackets is the faster test for a short body, and walking the value for a long one.
+    if len(body) > _COUNTED_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        check_nesting(value)
+    return value
+
+
+async def _read_body(scope: Scope, receive: Receive) -> bytearray:
     if int(header(scope, b"content-length") or 0) > MAX_BODY_BYTES:
         raise _too_large()
     body = bytearray()
     try:
-        async with _NO_DEADLINE if shortcut.whole_body_is_here else asyncio.timeout(BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S):
             more = True
             while more:
                 message = await receive()
@@ -51,16 +64,7 @@ async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
                 more = message["more_body"]
     except TimeoutError:
         raise RequestError(Fault.SLOW_CONSUMER, f"The request body took over {BODY_TIMEOUT_S:.0f} s.") from None
-    try:
-        value = msgspec.json.decode(body if body.startswith(b'{"') else body.decode(encoding_of(bytes(body[:4]))))
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
-    except RecursionError:
-        raise too_deep() from None
-    # Counting brackets is the faster test for a short body, and walking the value for a long one.
-    if len(body) > _COUNTED_BYTES or body.count(b"[") + body.count(b"{") > MAX_NESTING:
-        check_nesting(value)
-    return value
+    return body
 
 
 def _too_large() -> RequestError:

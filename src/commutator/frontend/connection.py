@@ -22,9 +22,15 @@ class Shortcut:
         self._transport = protocol.transport
         self._head: bytes | None = None
 
-    @property
-    def whole_body_is_here(self) -> bool:
-        return not self._cycle.more_body
+    def whole_body(self) -> bytes | bytearray:
+        """Empty unless all of it has arrived."""
+        cycle = self._cycle
+        if cycle.more_body or not cycle.body:
+            return b""
+        # Without reading, we would not hear of a disconnect.
+        cycle.flow.resume_reading()
+        body, cycle.body = cycle.body, type(cycle.body)()
+        return body
 
     def on_disconnect(self, callback: Callable[[], object] | None) -> None:
         """Spares a task for each request that would only wait for this."""

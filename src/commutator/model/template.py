@@ -52,14 +52,21 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
-        # Each rendering copies them, which for Jinja's own chain of mappings is slow.
         self._template.globals = dict(self._template.globals)
         self.variables = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
-        self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
+        self._defaults = {
+            **self._template.globals,
+            **special_tokens,
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+        }
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
         try:
-            return self._template.render({**self._defaults, **(variables or {}), "messages": messages})
+            # As `render` does, less its slow copies of the globals.
+            known = {**self._defaults, **(variables or {}), "messages": messages}
+            return "".join(self._template.root_render_func(self._template.new_context(known, shared=True)))
         except Exception as error:
             # A template is a small program run on the caller's data, and any error in it is most likely that data's.
             raise invalid(f"The model's chat template refused these messages: {error}", "messages") from error

@@ -1,9 +1,9 @@
 """Plans a chat request: its prompt, the schema that binds its answer, and how that answer is parsed."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from commutator.model.card import TEMPLATE_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
 from commutator.model.chat import ChatFormat
@@ -28,8 +28,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 _TAIL_CHARACTERS = 64
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     text: str
     # None when the answer is plain text.
     syntax: Syntax | None = None

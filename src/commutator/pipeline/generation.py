@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -57,16 +56,14 @@ class Sink(ABC):
         """Forget the deltas so far. False if the client has seen some."""
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
 
 
-@dataclass(slots=True)
-class Generation:
+class Generation(Struct):
     """A request that is ready to be sent. `run` sends it and feeds the sink to the end; cancelling that cancels it."""
 
     choices: int

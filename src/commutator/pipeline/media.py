@@ -4,8 +4,9 @@ import asyncio
 import base64
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from commutator.model.card import MediaSpec
 from commutator.multimodal.fetch import Fetcher, decode_base64, refused
@@ -23,8 +24,7 @@ _RIFF_FORMS = {b"WEBP": "image/webp", b"WAVE": "audio/wav"}
 _OTHERWISE = {"image_url": "image/png", "audio_url": "audio/mpeg", "video_url": "video/mp4"}
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     tokens: bytes
     spans: tuple[MediaSpan, ...] = ()
     attachments: tuple[Attachment, ...] = ()

@@ -59,7 +59,7 @@ class Totals(Struct):
     output_tokens: int = 0
 
 
-class Decision(NamedTuple):
+class Decision(Struct, order=True, gc=False):
     time: float
     model: str
     target: Target
@@ -122,9 +122,8 @@ class Observation:
         if ticket.load and not self._routed_s:
             self._routed_s = time.monotonic()
             self.totals.queue.add(self._routed_s - submitted_s)
-            sizes = ticket.prompt_tokens, ticket.new_tokens, ticket.fewest_new_tokens
-            decision = Decision(time.time(), self.model, ticket.load.target, *sizes, ticket.load.requests - 1)
-            self._observer.decisions.append(decision)
+            load, sizes = ticket.load, (ticket.prompt_tokens, ticket.new_tokens, ticket.fewest_new_tokens)
+            self._observer.decisions.append(Decision(time.time(), self.model, load.target, *sizes, load.requests - 1))
 
     def first_output(self, now_s: float) -> None:
         if not self.first_s:
@@ -170,7 +169,7 @@ class Observer:
             totals.duration.add(now_s - observation.started_s)
             totals.prompts.add(observation.prompt_tokens)
             totals.answers.add(tokens)
-            if (gaps := max(map(len, observation.answers), default=0) - 1) > 0:
+            if tokens > 1 and (gaps := max(map(len, observation.answers)) - 1):
                 gap_s = (now_s - observation.first_s) / gaps
                 totals.between_tokens.add(gap_s, gaps)
                 self.samples[observation.model].between_tokens.append(gap_s)

@@ -114,7 +114,8 @@ class WorkerPool:
                 observation.routed(ticket, submitted_s)
             # Workers often fail together, and moving to one that is already dead says nothing about the request.
             send = partial(self.sender(ticket), request, decoder, resumed)
-            outputs = await preparer.send(worker, ticket, send) if preparer and preparer.needed(worker) else send()
+            preparer = preparer if preparer and preparer.needed(worker) else None
+            outputs = await preparer.send(worker, ticket, send) if preparer else send()
             outputs.on_first_output = on_first_output
             try:
                 await read(outputs)
@@ -139,7 +140,7 @@ class WorkerPool:
 
         def send(request: TokenRequest | TextRequest, decoder: Any, receipt: bool) -> RemoteStream[Any]:
             request.booking = Booking(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
-            return connection.call(GENERATE, request, decoder, receipt=receipt)
+            return connection.call(GENERATE, request, decoder, receipt=receipt, batched=True)
 
         return send
 

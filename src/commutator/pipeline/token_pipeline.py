@@ -3,9 +3,9 @@
 import asyncio
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.parsing.parser import Parser
@@ -30,8 +30,7 @@ _OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 _CONCURRENT_INPUTS = 128
 
 
-@dataclass(slots=True)
-class _Choice:
+class _Choice(Struct):
     request: TokenRequest
     vocabulary: Vocabulary
     wrap: Callable[[Sink], Sink] | None = None
@@ -131,15 +130,16 @@ class TokenPipeline(Pipeline):
 
     def _generation(self, choices: list[_Choice], each_prompt: int | None) -> Generation:
         # A prompt counts once, however many choices it has.
-        prompt_tokens = sum(choice.request.prompt_length for choice in choices[::each_prompt])
-
+        prompt_tokens = sum([choice.request.prompt_length for choice in choices[::each_prompt]])
         _note_prompt(prompt_tokens)
 
         async def run(sink: Sink) -> Usage:
             if len(choices) == 1:
-                decoders = [await self._run_choice(0, choices[0], sink)]
-            else:
-                decoders = await all_of(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
+                decoder = await self._run_choice(0, choices[0], sink)
+                return Usage(
+                    prompt_tokens, len(decoder.token_ids), decoder.cached_tokens or 0, choices[0].reasoning_tokens
+                )
+            decoders = await all_of(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
             return Usage(
                 prompt_tokens,
                 completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
@@ -155,8 +155,9 @@ class TokenPipeline(Pipeline):
         decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
         if observation := current.get():
             observation.answers.append(decoder.token_ids)
-        if isinstance(sink, Parsing):
-            sink.decoder = decoder
+        parsing = sink if choice.wrap and isinstance(sink, Parsing) else None
+        if parsing:
+            parsing.decoder = decoder
         if choice.free_until is None or await self._reason(choice, choice.free_until, decoder, sink):
             await self._stream(choice, request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
         if not decoder.finished:
@@ -165,7 +166,7 @@ class TokenPipeline(Pipeline):
             self._hits.add(request.booking, request.prompt_length, decoder.cached_tokens)
         if request.handoff and not request.generated:
             decoder.cached_tokens = max(decoder.cached_tokens or 0, request.handoff.cached_tokens)
-        choice.reasoning_tokens = sink.reasoning_tokens if isinstance(sink, Parsing) else 0
+        choice.reasoning_tokens = parsing.reasoning_tokens if parsing else 0
         return decoder
 
     async def _reason(self, choice: _Choice, last: int, decoder: ChoiceDecoder, sink: Sink) -> bool:

@@ -120,7 +120,10 @@ class Booked(Struct, gc=False):
     queued_tokens: int = 0
 
     def started(self, prompt_tokens: int, new_tokens: int) -> None:
-        self.add(Booked(1, prompt_tokens, 1, new_tokens))
+        self.requests += 1
+        self.context_tokens += prompt_tokens
+        self.waiting += 1
+        self.queued_tokens += new_tokens
 
     def prefilled(self, new_tokens: int) -> None:
         self.waiting -= 1

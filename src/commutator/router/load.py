@@ -3,27 +3,28 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from commutator.protocol.messages import Booked
 from commutator.router.index import Target
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
+class Ticket(Struct, eq=False):
     """One request, from its arrival at the router to its end."""
 
     prompt_tokens: int
     hashes: list[int]
     # Set once a target is chosen.
-    load: "Load | None" = field(default=None, init=False)
-    new_tokens: int = field(default=0, init=False)
+    load: "Load | None" = None
+    new_tokens: int = 0
     # On the target that had most of it cached, for those who ask why it went where it did.
-    fewest_new_tokens: int = field(default=0, init=False)
+    fewest_new_tokens: int = 0
     # It has to wait there for a place in the batch.
-    waits: bool = field(default=False, init=False)
+    waits: bool = False
     # Set with the first output: its time, and the context that the target held then.
-    decoding: tuple[float, int] | None = field(default=None, init=False)
+    decoding: tuple[float, int] | None = None
     # A prefill worker computes its new tokens.
-    remote: bool = field(default=False, init=False)
+    remote: bool = False
 
     @property
     def queued_tokens(self) -> int:
@@ -76,9 +77,8 @@ class Load:
         overlap = cached_blocks
         for ticket in self.prefilling:
             other = ticket.hashes
-            shortest = min(len(hashes), len(other))
-            if overlap < shortest and hashes[overlap] == other[overlap] and not ticket.remote:
-                overlap = _common_prefix(hashes, other, overlap, shortest)
+            if len(hashes) > overlap < len(other) and hashes[overlap] == other[overlap] and not ticket.remote:
+                overlap = _common_prefix(hashes, other, overlap, min(len(hashes), len(other)))
         return overlap
 
 

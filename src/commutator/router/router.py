@@ -1,5 +1,6 @@
 """Chooses a target for each request, and books the load at that moment."""
 
+import math
 from collections import OrderedDict
 from enum import StrEnum
 from random import Random
@@ -28,6 +29,7 @@ class Router:
 
     def __init__(self, mode: RouterMode, block_size: int, seed: int | None = None) -> None:
         self.mode = mode
+        self._holds = mode in (RouterMode.KV, RouterMode.LEAST_LOADED)
         self.block_size = block_size
         self.index = PrefixIndex()
         self.loads: dict[Target, Load] = {}
@@ -114,21 +116,29 @@ class Router:
 
     def _candidates(self, now_s: float) -> list[Load]:
         loads = self.rested(now_s)
-        if self.mode in (RouterMode.KV, RouterMode.LEAST_LOADED) and all(load.full for load in loads):
+        if self._holds:
+            for load in loads:
+                if not load.full:
+                    return loads
             # Waiting here, a request can take the first place that comes free anywhere.
             return []
         return loads
 
     def _cheapest(self, ticket: Ticket, loads: list[Load], now_s: float) -> tuple[Load, int]:
-        cached = self.index.overlaps(ticket.hashes)
+        hashes, prompt_tokens, size = ticket.hashes, ticket.prompt_tokens, self.block_size
+        cached, cost_s = self.index.overlaps(hashes), self.costs.cost_s
         # An engine always computes the last token, for its logits.
-        most = max(0, ticket.prompt_tokens - 1) // self.block_size
-        options = []
+        most = max(0, prompt_tokens - 1) // size
+        best, least, fewest = (loads[0], prompt_tokens), (math.inf, 0), prompt_tokens
         for load in loads:
-            overlap = min(most, load.expected_overlap(ticket.hashes, cached.get(load.target, 0)))
-            options.append((load, ticket.prompt_tokens - overlap * self.block_size))
-        ticket.fewest_new_tokens = min([new_tokens for _, new_tokens in options])
-        return min(options, key=lambda option: (self.costs.cost_s(option[0], option[1], now_s), option[0].last_choice))
+            overlap = load.expected_overlap(hashes, cached.get(load.target, 0))
+            new_tokens = prompt_tokens - (overlap if overlap < most else most) * size
+            if (rank := (cost_s(load, new_tokens, now_s), load.last_choice)) < least:
+                best, least = (load, new_tokens), rank
+            if new_tokens < fewest:
+                fewest = new_tokens
+        ticket.fewest_new_tokens = fewest
+        return best
 
     def book(self, ticket: Ticket, load: Load, new_tokens: int, now_s: float) -> None:
         self._choices += 1

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # Short, so that an instance whose link has returned is dialled afresh instead of after TCP's growing pauses.
 _DIAL_S = 3.0
+# Together well within what a frame may hold beside its largest payload.
+_MAX_BATCHED_CALLS, _MAX_BATCHED_BYTES = 32, 64 << 10
 
 
 class _Caller(FramedProtocol[ServerFrame]):
@@ -91,6 +93,7 @@ class Connection(_Caller):
         self._pulse = _PulseListener(instance, secret, pulse=True)
         self._pulse_check: asyncio.TimerHandle | None = None
         self._streams: dict[int, RemoteStream[Any]] = {}
+        self._outbox: list[Call] = []
         self._unreceived: set[int] = set()
         self._stream_ids = itertools.count()
         self._close_when_idle = False
@@ -117,11 +120,18 @@ class Connection(_Caller):
         return not self.gone.is_set() and not self.transport.is_closing()
 
     def call(
-        self, method: str, request: Any, decoder: msgspec.msgpack.Decoder[T], *, receipt: bool = False
+        self,
+        method: str,
+        request: Any,
+        decoder: msgspec.msgpack.Decoder[T],
+        *,
+        receipt: bool = False,
+        batched: bool = False,
     ) -> RemoteStream[T]:
         """Send the request now. The caller must close the stream.
 
         With `receipt`, an instance that was already dead or frozen ends it as NOT_STARTED, and not as LOST.
+        With `batched`, it leaves at the end of this turn of the event loop, in one frame with any others.
         """
         if not self.takes_calls:
             raise RequestError(Fault.UNAVAILABLE, "The worker has left.", code=NOT_STARTED)
@@ -132,8 +142,17 @@ class Connection(_Caller):
         stream = self._streams[stream_id] = RemoteStream(self._loop, self.send, self._cancel, stream_id, decoder.decode)
         if receipt:
             self._unreceived.add(stream_id)
-        self.send(CallerFrame(calls=[Call(stream_id, method, payload, receipt, tracing.traceparent())]))
+        self._outbox.append(Call(stream_id, method, payload, receipt, tracing.traceparent()))
+        if not batched or len(payload) > _MAX_BATCHED_BYTES or len(self._outbox) >= _MAX_BATCHED_CALLS:
+            self._flush()
+        elif len(self._outbox) == 1:
+            self._loop.call_soon(self._flush)
         return stream
+
+    def _flush(self, *cancels: int) -> None:
+        if self._outbox or cancels:
+            calls, self._outbox = self._outbox, []
+            self.send(CallerFrame(calls, cancels=list(cancels)))
 
     def close_when_idle(self) -> None:
         self._close_when_idle = True
@@ -175,7 +194,7 @@ class Connection(_Caller):
 
     def _cancel(self, stream_id: int) -> None:
         if stream_id in self._streams:
-            self.send(CallerFrame(cancels=[stream_id]))
+            self._flush(stream_id)
             self._end(stream_id, None)
 
     def _end(self, stream_id: int, error: RequestError | None) -> None:

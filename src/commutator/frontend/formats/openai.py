@@ -13,6 +13,7 @@ from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usa
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.openai import EmbeddingRequest, GenerationRequest
 
+_ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}'
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -49,12 +50,13 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 class _ChoicesReply(Reply):
     OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[bytes]
 
     def __init__(self, model: str, request: GenerationRequest) -> None:
         super().__init__()
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
+        self._start: bytes | None = None
         self._templates: dict[int, bytes] = {}
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
@@ -75,17 +77,20 @@ class _ChoicesReply(Reply):
         return self._templates.setdefault(index, before + b"%b" + after)
 
     def closing_events(self, usage: Usage) -> bytes:
-        return self._chunk([], _usage(usage)) + _DONE if self._include_usage else _DONE
+        return self._chunk(b"", encode(_usage(usage))) + _DONE if self._include_usage else _DONE
 
     def error_events(self, error: RequestError) -> bytes:
         return _event(error_body(error)) + _DONE
 
     def _full_event(self, delta: Delta) -> bytes:
-        return self._chunk([self._streamed_choice(delta)])
+        return self._chunk(encode(self._streamed_choice(delta)))
 
-    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> bytes:
-        chunk = {**self._head, "object": self.CHUNK_OBJECT, "choices": choices}
-        return _event({**chunk, "usage": usage} if self._include_usage else chunk)
+    def _chunk(self, choices: bytes, usage: bytes = b"null") -> bytes:
+        if self._start is None:
+            self._start = b'data: %b,"object":"%b","choices":[' % (encode(self._head)[:-1], self.CHUNK_OBJECT)
+        if self._include_usage:
+            return b'%b%b],"usage":%b}\n\n' % (self._start, choices, usage)
+        return b"%b%b]}\n\n" % (self._start, choices)
 
     @abstractmethod
     def _whole_choice(self, index: int, answer: Answer) -> dict[str, Any]: ...
@@ -97,11 +102,10 @@ class _ChoicesReply(Reply):
 class ChatReply(_ChoicesReply):
     ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
-    CHUNK_OBJECT = "chat.completion.chunk"
+    CHUNK_OBJECT = b"chat.completion.chunk"
 
     def opening_events(self, generation: Generation) -> bytes:
-        role = {"role": "assistant", "content": ""}
-        return b"".join([self._full_event(Delta(index, "", extra=role)) for index in range(generation.choices)])
+        return b"".join([self._chunk(_ROLE % index) for index in range(generation.choices)])
 
     def _whole_choice(self, index: int, answer: Answer) -> dict[str, Any]:
         content = answer.text or (None if answer.extra.get("tool_calls") else "")
@@ -121,7 +125,8 @@ class ChatReply(_ChoicesReply):
 
 class CompletionReply(_ChoicesReply):
     ID_PREFIX = "cmpl-"
-    OBJECT = CHUNK_OBJECT = "text_completion"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = b"text_completion"
 
     def __init__(self, model: str, request: GenerationRequest) -> None:
         super().__init__(model, request)
