@@ -46,7 +46,7 @@ if __name__ == "__main__":
         print(f"{name}: {summary['good']:.1%} good, {summary['worker_hours']:.2f} hours, {summary['resizes']} resizes")
         return summary
 
-    planned, size, tried = run(32, 1), flags.fixed, {}
+    planned, size, tried = run(32, 2), flags.fixed, {}
     while size and size not in tried:
         tried[size] = run(size)
         size += 1 if tried[size]["good"] < GOOD_SHARE else -1

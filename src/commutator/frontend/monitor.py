@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from commutator.frontend.siblings import Siblings, Snapshot
-from commutator.pipeline.catalog import Catalog
+from commutator.pipeline.catalog import Catalog, Offer
 from commutator.pipeline.observer import Decision, Totals
 from commutator.pipeline.pool import WorkerPool
 from commutator.pipeline.survey import survey
@@ -16,6 +17,8 @@ from commutator.router.router import RouterMode
 
 _ANY_SIZE = Size(0, 1 << 16)
 _SHOWN_DECISIONS = 12
+# A frontend with less than one part in this many of the load cannot judge the whole.
+_MOST_FRONTENDS = 100
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class Monitor:
         self.catalog = catalog
         self.siblings = siblings or Siblings()
         self._planners: dict[tuple[str, str], Planner] = {}
-        self._arrivals: dict[str, int] = {}
+        self._arrivals: dict[tuple[int, str], int] = {}
+        # Running sums of the requests in flight: this command's, and everyone's.
+        self._shares: dict[str, list[float]] = {}
 
     def snapshot(self) -> Snapshot:
         catalog, observer = self.catalog, self.catalog.observer
@@ -55,34 +60,36 @@ class Monitor:
             self.plan_once(time.monotonic(), await self.snapshots(), goals, scaling)
 
     def plan_once(self, now_s: float, snapshots: list[Snapshot], goals: Goals, scaling: Scaling) -> None:
-        planners, arrivals = {}, {}
+        planners = {}
+        counts = {(one.process, name): totals.arrivals for one in snapshots for name, totals in one.totals.items()}
+        news: Counter[str] = Counter()
+        for (process, name), count in counts.items():
+            # Requests that were refused for want of a worker are among them.
+            news[name] += max(0, count - self._arrivals.get((process, name), 0))
         for name in filter(None, self.catalog.observer.models):
-            totals = [snapshot.totals[name] for snapshot in snapshots if name in snapshot.totals]
-            arrivals[name] = sum(one.arrivals for one in totals)
-            # A request that was refused for want of a worker is demand too.
-            demand = max(sum(one.in_flight for one in totals), arrivals[name] > self._arrivals.get(name, 0))
+            own = sum(one.totals[name].in_flight for one in snapshots if name in one.totals)
             sizes = scaling.sizes if name == scaling.model else {}
-            for role, reading in self._read(name, demand, goals, "prefill" in sizes).items():
+            for role, reading in self._read(name, news[name], own, goals, "prefill" in sizes).items():
                 planner = self._planners.get((name, role)) or Planner(sizes.get(role, _ANY_SIZE))
                 planners[name, role] = planner
                 if (desired := planner.update(now_s, reading)) is not None and role in sizes:
                     scaling.resize(role, desired)
-        self._planners, self._arrivals = planners, arrivals
+        self._planners = planners
+        self._arrivals |= counts
 
-    def _read(self, name: str, demand: int, goals: Goals, splits: bool) -> dict[str, Reading]:
+    def _read(self, name: str, own_arrivals: int, own: int, goals: Goals, splits: bool) -> dict[str, Reading]:
         samples = self.catalog.observer.samples.pop(name, ((), ()))
         first = [value * 1000 / goals.ttft_ms for value in samples[0]]
         between = [value * 1000 / goals.itl_ms for value in samples[1]]
         answering, prefill = self.catalog.pools_of(name)
-        requests = max(demand, _requests(answering))
-        if not (prefill or splits or (name, "prefill") in self._planners):
-            return {"decode": Reading(_size(answering), requests, [first, between])}
-        waiting = sum(load.waiting for pool in answering for load in pool.router.loads.values())
-        return {
-            "decode": Reading(_size(answering), requests, [[] if prefill else first, between]),
-            # Without workers of its own, its demand is whatever might have been split.
-            "prefill": Reading(_size(prefill), waiting if prefill else requests, [first]),
-        }
+        requests = max(own, _requests(answering))
+        # Frontends elsewhere show only as load on the workers. Their arrivals are taken to be in proportion to it.
+        share = self._shares[name] = [0.97 * old + new for old, new in zip(self._shares.get(name, (0, 0)), (own, requests), strict=True)]
+        arrivals = None if share[0] * _MOST_FRONTENDS < share[1] and requests else own_arrivals * (share[1] + 1) / (share[0] + 1)
+        readings = {"decode": Reading(_size(answering), arrivals, requests, [[] if prefill else first, between])}
+        if prefill or splits or (name, "prefill") in self._planners:
+            readings["prefill"] = Reading(_size(prefill), arrivals, requests, [first])
+        return readings
 
     async def overview(self) -> dict[str, Any]:
         """What the live page shows."""
@@ -113,8 +120,8 @@ class Monitor:
         }
 
 
-def _tasks(offer: Any) -> list[str]:
-    return [task for task in offer.card.tasks if task != "chat" or offer.pipeline.can_chat]
+def _tasks(offer: Offer) -> list[str]:
+    return [task for task in offer.card.tasks if task != "chat" or (offer.pipeline and offer.pipeline.can_chat)]
 
 
 def _size(pools: list[WorkerPool]) -> int:

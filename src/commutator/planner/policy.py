@@ -1,30 +1,33 @@
-"""How many workers a pool needs: the requests in flight, over the number that a worker carries within the goals.
+"""How many workers a pool needs: the rate of arrivals, over the rate that one worker carries within the goals.
 
-That number is learned from the latencies seen at each load, so no model or card has to be profiled.
+The second is learned from the latencies seen at each load, so no model or card has to be profiled. The count of requests
+in flight would be a poor guide: it falls when workers are added, and a pool that followed it would swing.
 """
 
 import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 TICK_S = 1.0
-# The share of each latency that should be within its goal, and how near to the goal that may come.
-_WITHIN = 0.93
-_AIM = 0.85
-# Evidence is weighed after this many latencies, or sooner if they are few.
-_BATCH = 60
-_BATCH_S = 15.0
-_LEARNING = 0.25
-# Latency is not in proportion to load, so one batch may suggest no more than these factors.
-_MOST_GAIN, _MOST_LOSS = 1.6, 1.5
-_SMOOTHING_S = 20.0
+# The share of each latency that should be within its goal at a worker's limit. Most of the time a pool is below that.
+_WITHIN = 0.86
+# Evidence is weighed once there is this much time, and this many latencies or else the longer time.
+_BATCH_S, _BATCH, _LONGEST_BATCH_S = 10.0, 40, 20.0
+# Latency turns up sharply near a worker's limit, so room in latency promises only this power of it in load.
+_GAIN = 0.3
+_LEARNING = 0.3
+_MOST_LOSS = 1.3
+# Traffic that surprises the pool earns it spare workers: so many for each share of misses over the allowed one.
+_ALLOWED_MISSES, _SPARE, _MOST_SPARE, _MISSES_S = 0.065, 6.0, 0.3, 900.0
+# Arrivals are averaged over these two times. Their difference is the trend, which covers a worker's start.
+_FAST_S, _SLOW_S = 40.0, 120.0
+_TREND = 0.3
 # A pool shrinks only to the most that it needed within this time.
-_SETTLE_S = 120.0
+_SETTLE_S = 60.0
 # A need must be this far below a smaller size before the pool takes it.
-_SLACK = 0.95
+_SLACK = 0.98
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,10 @@ class Size(NamedTuple):
 
 class Reading(NamedTuple):
     workers: int
-    # In flight or waiting, from every frontend.
-    requests: float
+    # Since the last reading, from every frontend. None if others have traffic and this one cannot tell how much.
+    arrivals: float | None
+    # In flight or waiting.
+    requests: int
     # Each latency since the last reading, over its goal. One list for each goal that this pool answers for.
     latencies: Sequence[Sequence[float]]
 
@@ -51,59 +56,74 @@ class Planner:
         self._size = size
         # None until there has been something to go by.
         self.desired: int | None = None
+        # The requests a second that one worker carries.
         self.per_worker: float | None = None
-        self._requests = 0.0
-        self._last_s: float | None = None
+        self._fast = self._slow = 0.0
+        self._ticks = 0
+        self._missed = 0.0
+        self._most_requests = 0.0
         self._needs: deque[tuple[float, int]] = deque()
         self._batch: list[Reading] = []
 
     def update(self, now_s: float, reading: Reading) -> int | None:
         """Call every TICK_S."""
-        elapsed_s, self._last_s = TICK_S if self._last_s is None else now_s - self._last_s, now_s
-        self._requests += (reading.requests - self._requests) * min(1.0, elapsed_s / _SMOOTHING_S)
-        self._learn(reading)
         if self.desired is None:
-            if not (reading.workers or reading.requests):
+            if not (reading.workers or reading.requests or reading.arrivals):
                 return None
             self.desired = max(1, reading.workers)
             self._needs.append((now_s, self.desired))
-        self._needs.append((now_s, self._need(reading, self.desired)))
+        if reading.arrivals is None or not reading.workers:
+            # Missing data is no sign of idleness. Workers that should be there and cannot be seen are missing data too.
+            need = max(self.desired, bool(reading.requests or reading.arrivals))
+            self._batch.clear()
+        else:
+            self._average(reading.arrivals / TICK_S, reading.requests)
+            self._learn(reading)
+            need = self._need(reading, self.desired)
+        self._needs.append((now_s, need))
         while self._needs[0][0] < now_s - _SETTLE_S:
             self._needs.popleft()
         self.desired = min(self._size.most, max(self._size.least, *(need for _, need in self._needs)))
         return self.desired
 
+    def _average(self, rate: float, requests: int) -> None:
+        self._ticks += 1
+        self._fast += (rate - self._fast) * max(1 / self._ticks, TICK_S / _FAST_S)
+        self._slow += (rate - self._slow) * max(1 / self._ticks, TICK_S / _SLOW_S)
+        self._most_requests = max(requests, self._most_requests * (1 - TICK_S / _FAST_S))
+
     def _need(self, reading: Reading, desired: int) -> int:
-        busy = reading.requests > 0 or any(reading.latencies)
-        if not reading.workers:
-            # Workers that should be there and cannot be seen are missing data, and no sign of idleness.
-            return max(desired, busy)
-        if not busy and self._requests < 0.1:
+        if not (reading.requests or reading.arrivals):
             return 0
         if self.per_worker is None:
             return max(1, min(desired, reading.workers))
-        need = self._requests / self.per_worker
-        # A queue makes the count of requests grow without bound, far beyond the workers that would clear it.
-        return max(1, min(math.ceil(need if need > desired else min(desired, need / _SLACK)), 2 * reading.workers))
+        need = (self._fast + _TREND * max(0.0, self._fast - self._slow)) / self.per_worker
+        need *= 1 + min(_MOST_SPARE, _SPARE * max(0.0, self._missed - _ALLOWED_MISSES))
+        need = need if need > desired else min(desired, need / _SLACK)
+        # A request that is too slow with a worker to itself is not helped by more workers.
+        return max(1, math.ceil(min(need, self._most_requests)))
 
     def _learn(self, reading: Reading) -> None:
-        if not reading.workers:
+        batch = self._batch
+        batch.append(reading)
+        goals = zip(*(one.latencies for one in batch), strict=True)
+        by_goal = [[value for values in parts for value in values] for parts in goals]
+        count, took_s = max(map(len, by_goal)), len(batch) * TICK_S
+        if took_s < (_BATCH_S if count >= _BATCH else _LONGEST_BATCH_S):
             return
-        self._batch.append(reading)
-        goals = zip(*(one.latencies for one in self._batch), strict=True)
-        by_goal = [sorted(chain.from_iterable(parts)) for parts in goals]
-        count = max(map(len, by_goal), default=0)
-        if count < _BATCH and len(self._batch) * TICK_S < _BATCH_S:
+        self._batch = []
+        # While a backlog drains or a new worker fills, latency tells of the load that was.
+        settled = batch[0].workers == reading.workers and batch[0].requests <= 1.3 * reading.requests + 2
+        if not (count and self._fast):
             return
-        load = sum(one.requests / one.workers for one in self._batch) / len(self._batch)
-        self._batch.clear()
-        if not count:
-            return
-        pressure = max(values[int(_WITHIN * len(values))] for values in by_goal if values) / _AIM
-        # A request that is too slow with a worker to itself is not helped by more workers.
-        estimate = max(1.0, load / min(_MOST_LOSS, max(1 / _MOST_GAIN, pressure)))
+        missed = max(sum(value > 1 for value in values) / len(values) for values in by_goal if values)
+        self._missed += (missed - self._missed) * took_s / _MISSES_S
+        load = self._fast / reading.workers
+        pressure = max(sorted(values)[int(_WITHIN * len(values))] for values in by_goal if values)
+        estimate = load / (min(pressure, _MOST_LOSS) if pressure > 1 else max(pressure, 0.1) ** _GAIN)
         if self.per_worker is None:
             self.per_worker = estimate
         # Good latency at a light load says nothing against a higher limit, nor bad latency at a heavy one for it.
-        elif (pressure > 1) == (estimate < self.per_worker):
-            self.per_worker *= (estimate / self.per_worker) ** (_LEARNING * min(1.0, 2 * count / _BATCH + 0.2))
+        elif estimate > self.per_worker if pressure <= 1 else settled and estimate < self.per_worker:
+            step = max(estimate / self.per_worker, 1 / _MOST_LOSS)
+            self.per_worker *= step ** (_LEARNING * min(1.0, 0.3 + count / _BATCH))

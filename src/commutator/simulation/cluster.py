@@ -96,6 +96,7 @@ class Replay:
         self._goals = goals or Goals()
         self._planner = None if cluster.least_workers is None else Planner(Size(cluster.least_workers, cluster.workers))
         self._latencies: tuple[list[float], list[float]] = ([], [])
+        self._arrivals = 0
         self._scaled = self._workers[:first]
         self._paid_for = set(self._workers)
         # From the first arrival to the last. A worker counts from its order until it has drained.
@@ -132,8 +133,9 @@ class Replay:
         loads = [worker.load for worker in self._scaled if worker.load]
         requests = len(self._held) + sum(load.requests for load in loads)
         first, between = self._latencies
-        desired = planner.update(self._now_s, Reading(len(loads), requests, [[] if self._split else first, between]))
-        self._latencies = ([], [])
+        reading = Reading(len(loads), self._arrivals, requests, [[] if self._split else first, between])
+        desired = planner.update(self._now_s, reading)
+        self._latencies, self._arrivals = ([], []), 0
         self.resizes += desired not in (None, len(self._scaled))
         while desired is not None and len(self._scaled) < desired:
             self._workers.append(worker := _Worker(len(self._workers), self._cluster, self._router))
@@ -173,6 +175,7 @@ class Replay:
             length=prompt, max_length=length, hashes=hashes, request=request, ticket=ticket, arrived_s=self._now_s
         )
         if fits:
+            self._arrivals += 1
             self._held[ticket] = run
             self._router.submit(ticket)
             self._assign()
