@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-system test-engines lint format bench bench-engine bench-failover bench-routing bench-transfer pins
+.PHONY: serve test test-system test-engines lint format bench bench-engine bench-failover bench-routing bench-transfer bench-gpu soak pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)

@@ -5,6 +5,7 @@ import hmac
 import logging
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,7 @@ from commutator.runtime import tracing
 log = logging.getLogger(__name__)
 
 _MODEL_PATH = "/v1/models/"
+_NO_SPAN = nullcontext()
 _RETRY_SOON = ((b"retry-after", b"1"),)
 _ASK_FOR_KEY = ((b"www-authenticate", b"Bearer"),)
 # The page checks the key itself, to ask a browser for it.
@@ -150,19 +152,22 @@ class App:
             await send_json(exchange.send, 405, body, ((b"allow", allowed.encode()),))
 
     async def _post(self, api: Api, exchange: Exchange) -> None:
-        observer, route, outcome = self._catalog.observer, exchange.scope["path"], "cancelled"
-        observation = observer.begin()
-        try:
-            await (self._answer_traced if tracing.is_on() else self._answer)(api, exchange, observation)
-            outcome = "ok"
-        except RequestError as error:
-            outcome = error.fault.value
-            raise
-        except Exception as error:
-            outcome = outcome if isinstance(error, ClientGone) else Fault.INTERNAL.value
-            raise
-        finally:
-            observer.end(observation, route, outcome)
+        observer, outcome = self._catalog.observer, "cancelled"
+        with _span_for(exchange.scope) if tracing.is_on() else _NO_SPAN as span:
+            observation = observer.begin()
+            try:
+                await self._answer(api, exchange, observation)
+                outcome = "ok"
+            except RequestError as error:
+                outcome = error.fault.value
+                raise
+            except Exception as error:
+                outcome = outcome if isinstance(error, ClientGone) else Fault.INTERNAL.value
+                raise
+            finally:
+                observer.end(observation, exchange.scope["path"], outcome)
+                if span:
+                    span.set_attributes(observation.as_attributes())
 
     async def _answer(self, api: Api, exchange: Exchange, observation: Observation) -> None:
         request = api.request.parse(await read_json(exchange.scope, exchange.receive, exchange.shortcut))
@@ -187,14 +192,6 @@ class App:
                 await send_json(exchange.send, 200, result)
         finally:
             exchange.shortcut.on_disconnect(None)
-
-    async def _answer_traced(self, api: Api, exchange: Exchange, observation: Observation) -> None:
-        parents = (header(exchange.scope, name).decode("latin-1") for name in (b"traceparent", b"tracestate"))
-        with tracing.span(f"POST {exchange.scope['path']}", *parents) as span:
-            try:
-                await self._answer(api, exchange, observation)
-            finally:
-                span.set_attributes(observation.as_attributes())
 
     async def _metrics(self, exchange: Exchange) -> None:
         # Imported here, so that a frontend which nobody scrapes does not pay for it.
@@ -250,6 +247,11 @@ class App:
 
     async def _live(self, exchange: Exchange) -> None:
         await send_json(exchange.send, 200, {"status": "live"})
+
+
+def _span_for(scope: Scope) -> AbstractContextManager[Any]:
+    parents = (header(scope, name).decode("latin-1") for name in (b"traceparent", b"tracestate"))
+    return tracing.span(f"POST {scope['path']}", *parents)
 
 
 def _shutting_down() -> RequestError:

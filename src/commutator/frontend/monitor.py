@@ -84,8 +84,14 @@ class Monitor:
         answering, prefill = self.catalog.pools_of(name)
         requests = max(own, _requests(answering))
         # Frontends elsewhere show only as load on the workers. Their arrivals are taken to be in proportion to it.
-        share = self._shares[name] = [0.97 * old + new for old, new in zip(self._shares.get(name, (0, 0)), (own, requests), strict=True)]
-        arrivals = None if share[0] * _MOST_FRONTENDS < share[1] and requests else own_arrivals * (share[1] + 1) / (share[0] + 1)
+        share = self._shares[name] = [
+            0.97 * old + new for old, new in zip(self._shares.get(name, (0, 0)), (own, requests), strict=True)
+        ]
+        arrivals = (
+            None
+            if share[0] * _MOST_FRONTENDS < share[1] and requests
+            else own_arrivals * (share[1] + 1) / (share[0] + 1)
+        )
         readings = {"decode": Reading(_size(answering), arrivals, requests, [[] if prefill else first, between])}
         if prefill or splits or (name, "prefill") in self._planners:
             readings["prefill"] = Reading(_size(prefill), arrivals, requests, [first])

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime
 
 _POLL_S = 0.05
+_JOIN_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,15 @@ def _main(given: Any, announce: Callable[..., None]) -> None:
     async def serve() -> int | None:
         async with Runtime(make_store(task.routing.discovery), secret=cluster_secret()) as runtime:
             catalog = task.routing.catalog(runtime)
-            announce()
-            return await run_together(catalog.run(), _serve(server, Monitor(catalog, task.siblings), task.drain_s))
+            return await run_together(catalog.run(), join(Monitor(catalog, task.siblings)))
+
+    async def join(monitor: Monitor) -> None:
+        # After a restart, connections are waiting. They must not be told that a model which others serve is missing.
+        served = {name for snapshot in await task.siblings.ask() for name in snapshot.workers}
+        with suppress(TimeoutError):
+            await asyncio.wait_for(monitor.catalog.wait_until(lambda: served <= monitor.catalog.models.keys()), _JOIN_S)
+        announce()
+        await _serve(server, monitor, task.drain_s)
 
     Signals().run(serve())
 

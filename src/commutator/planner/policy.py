@@ -1,7 +1,7 @@
 """How many workers a pool needs: the rate of arrivals, over the rate that one worker carries within the goals.
 
-The second is learned from the latencies seen at each load, so no model or card has to be profiled. The count of requests
-in flight would be a poor guide: it falls when workers are added, and a pool that followed it would swing.
+The second is learned from the latencies seen at each load, so no model or card has to be profiled. The count of
+requests in flight would be a poor guide: it falls when workers are added, and a pool that followed it would swing.
 """
 
 import math
