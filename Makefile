@@ -35,6 +35,12 @@ bench: .venv/dev.stamp .peers/dynamo/installed.stamp .peers/tools/installed.stam
 	$(BIN)/python benchmarks/frontend_limits.py
 	$(BIN)/python benchmarks/frontend_outside.py
 
+bench-gpu: .venv/serve.stamp
+	$(BIN)/python benchmarks/gpu_engine.py $(ARGS)
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m tests.system.soak $(ARGS)
+
 bench-failover: .venv/serve.stamp .peers/dynamo/installed.stamp
 	$(BIN)/python benchmarks/failover_gap.py --dynamo-python .peers/dynamo/bin/python $(ARGS)
 
@@ -64,6 +70,8 @@ $(BIN)/python:
 
 .venv/dev.stamp: .venv/serve.stamp
 	$(INSTALL) -c constraints.txt -e ".[torch,dev]" -e compat
+	@# For its interpreter. A build of torch for CUDA has brought its own.
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.7.1
 	@# Only its chat templates are read.
 	$(INSTALL) --no-deps trl==1.20.0
 	touch $@

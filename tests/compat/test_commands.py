@@ -23,7 +23,9 @@ def test_the_lines_that_beam_runs(monkeypatch):
     assert (config.input.port, config.router_mode, config.discovery, config.output) == (81, "round-robin", None, None)
     assert ignored == ["--request-plane", "--event-plane", "--no-router-kv-events"]
     events = '{"enable_kv_cache_events": false}'
-    config, _ = translated(commands.vllm, f"--model /a/b {PLANES} --kv-events-config '{events}' --enforce-eager -tp 2")
+    config, _ = translated(
+        commands.vllm, f"--model /a/b {PLANES} --kv-events-config '{events}' --enforce-eager --enable-multimodal -tp 2"
+    )
     assert (str(config.input), config.output.spec.model_name) == ("dyn://dynamo.backend.generate", "/a/b")
     assert config.output.spec.arguments == ("--kv-events-config", events, "--enforce-eager", "-tp", "2")
 
@@ -64,6 +66,7 @@ def test_dynamo_run(tmp_path):
         (commands.frontend, "--http-port", "--http-port needs a value"),
         (commands.vllm, "--model m --connector kvbm", "--connector kvbm"),
         (commands.vllm, "--model m --classify-worker", "--classify-worker"),
+        (commands.vllm, "--model m --served-model-name a b", "one name"),
         (commands.vllm, "--enforce-eager", "--model"),
         (commands.mocker, "--model-path m --data-parallel-size 2", "--data-parallel-size"),
     ],

@@ -1,5 +1,8 @@
+import asyncio
+
 from prometheus_client.parser import text_string_to_metric_families
 
+from commutator.engines.function import TextFunctionEngine
 from commutator.protocol.errors import engine_lost
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.waiting import until
@@ -57,3 +60,14 @@ async def test_a_decision_gives_its_reason(stack, tiny):
         "It had 96 of 100 tokens cached",
     )
     assert sorted(worker["cached_blocks"] for worker in status["models"][0]["workers"]) == [0, 6]
+
+
+async def test_a_text_engines_chunks_count_while_it_streams(stack):
+    async def endless(request):
+        for _ in range(3):
+            yield {"choices": [{"delta": {"content": "a"}}]}
+        await asyncio.Event().wait()
+
+    await stack.add_worker(spec_for("pystr"), TextFunctionEngine(endless))
+    async with await stack.chat(stream=True):
+        await until(lambda: stack.catalog.observer.totals()["m"].output_tokens == 3)

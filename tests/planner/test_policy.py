@@ -28,7 +28,7 @@ def test_it_says_nothing_until_it_has_seen_something_and_demand_at_zero_workers_
 def test_idle_is_not_missing_data():
     assert follow(settled(), 200, Reading(4, 0, 0, [[]]))[-1] == 0
     assert set(follow(settled(), 600, Reading(0, 0, 0, [[]]))) == {4}
-    assert set(follow(settled(), 600, Reading(4, None, 40, [[]]))) == {4}
+    assert follow(settled(), 600, Reading(4, None, 40, [[]])) == [4] * 60 + [None] * 540
 
 
 def test_a_goal_that_no_fleet_can_meet_does_not_buy_more_workers_than_requests():

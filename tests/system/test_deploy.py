@@ -1,6 +1,7 @@
 """The manifests' own command lines run, with `sim` for vLLM, and on loopback."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import httpx2
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from tests.support.commands import free_ports, worker_metric
-from tests.support.servers import Etcd
+from tests.support.servers import Etcd, require
 from tests.support.waiting import wait_for
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -93,3 +94,8 @@ def test_the_compose_command_lines_serve(launch):
         for name in ("frontend", "worker")
     )
     wait_for(lambda: post(frontend[8000]).status_code == 200)
+
+
+def test_the_scrape_configuration_is_valid():
+    require("promtool", "prometheus")
+    subprocess.run(["promtool", "check", "config", "--syntax-only", DEPLOY / "prometheus.yaml"], check=True)

@@ -8,7 +8,6 @@ spec:
   template:
     metadata:
       labels: {app: commutator, component: decode}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9200"}
     spec:
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
       automountServiceAccountToken: false

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -71,7 +71,10 @@ class Runner(Protocol):
     async def prepare(self, job: Job) -> None:
         """Raise RequestError for a request that this runner cannot honour."""
 
-    async def run(self, step: Step[Job]) -> list[Sample]:
+    def may_run_ahead(self, step: Step[Job]) -> bool:
+        """Whether `run` can be called for the next step before this one's samples are known."""
+
+    def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
         """One sample for each chunk that samples, in order. Must not block the event loop."""
 
 
@@ -159,20 +162,24 @@ class BatchingEngine(TokenEngine):
             self._offers.close()
 
     async def run(self, kv: KvSink) -> None:
+        running: list[tuple[Step[Job], Awaitable[list[Sample]]]] = []
         try:
             while True:
                 self._changed.clear()
                 step = self.scheduler.plan()
                 for fetch in step.fetches:
                     fetch.sequence.fetching = asyncio.create_task(self._fetch(fetch))
-                if not step.chunks:
+                if step.chunks:
+                    running.append((step, self.runner.run(step)))
+                elif not running:
                     await self._changed.wait()
-                    continue
-                samples = await self.runner.run(step)
-                # Events before outputs: a router knows of a prefix by the time its client can ask the next question.
-                kv.update(*self.scheduler.pool.take_events())
-                for chunk, sample in zip((chunk for chunk in step.chunks if chunk.samples), samples, strict=True):
-                    self._deliver(chunk.sequence, sample)
+                while len(running) > (1 if step.chunks and self.runner.may_run_ahead(step) else 0):
+                    earliest, result = running.pop(0)
+                    samples = await result
+                    # Events before outputs: a router knows of a prefix by the time its client can ask again.
+                    kv.update(*self.scheduler.pool.take_events())
+                    for chunk, sample in zip((one for one in earliest.chunks if one.samples), samples, strict=True):
+                        self._deliver(chunk.sequence, sample)
         except BaseException as error:
             cause = f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "it was shut down"
             self._death = engine_lost(f"The engine stopped: {cause}")

@@ -90,6 +90,9 @@ class SimRunner:
         if job.request.json_schema:
             raise unsupported("response_format", "out=sim writes only meaningless words")
 
+    def may_run_ahead(self, step: Step[Job]) -> bool:
+        return False
+
     async def run(self, step: Step[Job]) -> list[Sample]:
         now_s = time.monotonic()
         start_s = self._step_end_s if now_s - self._step_end_s < _MAX_CATCH_UP_S else now_s

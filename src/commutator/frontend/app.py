@@ -215,31 +215,32 @@ class App:
         await send_json(exchange.send, 200, openapi_document())
 
     async def _list_models(self, exchange: Exchange) -> None:
-        await send_json(exchange.send, 200, {"object": "list", "data": list(map(self._describe, self._catalog.models))})
+        await send_json(exchange.send, 200, {"object": "list", "data": list(map(self._describe, self._catalog.listed))})
 
     async def _show_model(self, exchange: Exchange) -> None:
         if not (name := exchange.scope["path"].removeprefix(_MODEL_PATH)):
             await self._list_models(exchange)
             return
-        self._catalog.find(name)
+        if name not in self._catalog.listed:
+            self._catalog.find(name)
         await send_json(exchange.send, 200, self._describe(name))
 
     def _describe(self, name: str) -> dict[str, Any]:
-        offers = self._catalog.models[name]
+        offers = self._catalog.models.get(name, [])
         return {
             "id": name,
             "object": "model",
-            "created": offers[0].created,
+            "created": offers[0].created if offers else 0,
             "owned_by": "commutator",
             "max_model_len": min((o.card.tokens.context_length for o in offers if o.card.tokens), default=None),
         }
 
     async def _health(self, exchange: Exchange) -> None:
         catalog = self._catalog
-        status = "draining" if self._draining else "ready" if catalog.models else "no workers"
+        status = "draining" if self._draining else "ready" if catalog.listed else "no workers"
         body: dict[str, Any] = {"status": status}
         if self._has_key(exchange):
-            body["models"] = {name: {"workers": catalog.workers_of(name)} for name in catalog.models}
+            body["models"] = {name: {"workers": catalog.workers_of(name)} for name in catalog.listed}
         if status == "ready":
             await send_json(exchange.send, 200, body)
         else:

@@ -14,7 +14,7 @@ SHORTCUT = "commutator.shortcut"
 class Shortcut:
     """In each request's scope, under SHORTCUT."""
 
-    __slots__ = ("_cycle", "_head", "_protocol", "_transport")
+    __slots__ = ("_cycle", "_head", "_on_disconnect", "_protocol", "_transport")
 
     def __init__(self, protocol: "Protocol", cycle: RequestResponseCycle) -> None:
         self._protocol = protocol
@@ -27,16 +27,24 @@ class Shortcut:
         cycle = self._cycle
         if cycle.more_body or not cycle.body:
             return b""
-        # Without reading, we would not hear of a disconnect.
-        cycle.flow.resume_reading()
         body, cycle.body = cycle.body, type(cycle.body)()
         return body
 
     def on_disconnect(self, callback: Callable[[], object] | None) -> None:
         """Spares a task for each request that would only wait for this."""
-        self._protocol.on_lost = callback
+        self._on_disconnect = callback
+        self._protocol.on_lost = self._disconnected if callback else None
         if callback and self._protocol.lost:
-            callback()
+            self._disconnected()
+        elif callback:
+            # uvicorn stops reading after a large body, and then would not hear of it.
+            self._cycle.flow.resume_reading()
+
+    def _disconnected(self) -> None:
+        # uvicorn tells only the last of several pipelined requests.
+        self._cycle.disconnected = True
+        if self._on_disconnect:
+            self._on_disconnect()
 
     @property
     def client_is_behind(self) -> bool:
@@ -82,6 +90,7 @@ class Protocol(HttpToolsProtocol):
     lost = False
     _head_deadline: asyncio.TimerHandle | None = None
     _head_bytes = 0
+    _body_ended = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -95,10 +104,17 @@ class Protocol(HttpToolsProtocol):
             self.on_lost()
 
     def data_received(self, data: bytes) -> None:
-        before = self.cycle
+        if self._body_ended and self._head_deadline:
+            self._end_head()
+        before, self._body_ended = self.cycle, False
         super().data_received(data)
-        # Also covers the rest of a body that we have already refused.
-        if self.cycle is before and (before is None or before.response_complete) and not self.lost:
+        if self.cycle is not before or (before and not before.response_complete) or self.lost:
+            return
+        if self._body_ended:
+            self._end_head()
+            self._head_deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
+        else:
+            # Also covers the rest of a body that we have already refused.
             self._start_head()
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD_BYTES and not (before and before.more_body):
@@ -109,6 +125,10 @@ class Protocol(HttpToolsProtocol):
         super().on_headers_complete()
         scope: Any = self.scope
         scope[SHORTCUT] = Shortcut(self, self.cycle)
+
+    def on_message_complete(self) -> None:
+        self._body_ended = True
+        super().on_message_complete()
 
     def _start_head(self) -> None:
         if self._head_deadline is None:

@@ -44,6 +44,7 @@ class Supervisor:
         self._on_ready = on_ready
         self._drain_left_s = drain_left_s
         self._starting = set(starters if first is None else first)
+        self._up: set[int] = set()
         self._keepers: dict[int, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
@@ -61,6 +62,8 @@ class Supervisor:
         # One that is draining still has its ports and its share of the machine.
         free = [index for index in places if index not in self._keepers or self._keepers[index].done()]
         kept = [index for index in places if index not in free and not self._keepers[index].cancelling()]
+        # Those that serve are the last to go.
+        kept.sort(key=lambda index: index not in self._up)
         for index in kept[count:]:
             self._keepers[index].cancel()
         for index in (added := free[: max(0, count - len(kept))]):
@@ -92,9 +95,11 @@ class Supervisor:
                 if self._starting == {index}:
                     self._on_ready()
                 self._starting.discard(index)
+                self._up.add(index)
             await _until(lambda: not child.alive, poll_s=_IDLE_POLL_S)
             return child.cause_of_death(f"The {self._noun.lower()}")
         finally:
+            self._up.discard(index)
             try:
                 child.process.terminate()
                 await _until(lambda: not child.alive, self._drain_left_s() + _EXIT_S)

@@ -77,6 +77,7 @@ class Catalog:
         self.members: dict[int, Member] = {}
         # A model whose workers are started when it is asked for.
         self.on_demand: str | None = None
+        self._has_served = False
         self._changes = Changes()
         # By model name, the offers that can answer now.
         self.models: dict[str, list[Offer]] = {}
@@ -110,6 +111,11 @@ class Catalog:
             raise invalid(f"The model {name!r} does not serve {task}. Use {routes}.", "model")
         assert offer.pipeline is not None
         return name, offer.pipeline
+
+    @property
+    def listed(self) -> list[str]:
+        """The models that can answer, at once or after a start that has worked before."""
+        return sorted({*self.models, *([self.on_demand] if self.on_demand and self._has_served else [])})
 
     @property
     def discovered_names(self) -> set[str]:
@@ -235,6 +241,7 @@ class Catalog:
             if offer.pipeline and offer.pool.size:
                 models.setdefault(offer.card.name, []).append(offer)
         self.models = dict(sorted(models.items()))
+        self._has_served |= self.on_demand in models
         self._changes.announce()
 
 

@@ -167,7 +167,8 @@ class Observer:
         totals.migrations += observation.migrations
         if observation.first_s:
             totals.duration.add(now_s - observation.started_s)
-            totals.prompts.add(observation.prompt_tokens)
+            if observation.prompt_tokens:
+                totals.prompts.add(observation.prompt_tokens)
             totals.answers.add(tokens)
             if tokens > 1 and (gaps := max(map(len, observation.answers)) - 1):
                 gap_s = (now_s - observation.first_s) / gaps

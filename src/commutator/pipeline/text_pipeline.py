@@ -73,6 +73,13 @@ class _Embeddings(Struct):
     usage: _Usage | None = None
 
 
+class _Count(Struct):
+    tokens: int = 0
+
+    def __len__(self) -> int:
+        return self.tokens
+
+
 class _Nowhere(Sink):
     def put(self, delta: Delta) -> bool:
         return True
@@ -126,6 +133,10 @@ class TextPipeline(Pipeline):
         unfinished = set(range(choices))
 
         details = None
+        # Until the engine gives its count, a chunk stands for a token.
+        counts = [_Count() for _ in range(choices)]
+        if observation := current.get():
+            observation.answers += counts
 
         def translate(chunk: _Chunk) -> bool:
             nonlocal details
@@ -138,7 +149,9 @@ class TextPipeline(Pipeline):
                 if choice.index in unfinished:
                     if choice.finish_reason:
                         unfinished.remove(choice.index)
-                    wants_more = sink.put(_as_delta(choice))
+                    delta = _as_delta(choice)
+                    counts[choice.index].tokens += bool(delta.text or delta.extra)
+                    wants_more = sink.put(delta)
             return wants_more
 
         async def read(chunks: RemoteStream[_Chunk]) -> None:
@@ -151,11 +164,9 @@ class TextPipeline(Pipeline):
             return sink.start_over()
 
         await self._migrator.run(request, _CHUNKS, read, start_over)
-        if observation := current.get():
+        if observation:
             observation.prompt_tokens = usage.prompt_tokens
-            # Only the engine can count them. The choices are taken to be equally long.
-            total = usage.completion_tokens
-            observation.answers += [range(first, total, choices) for first in range(choices)]
+            counts[0].tokens += max(0, usage.completion_tokens - sum(map(len, counts)))
         if details and details.cached_tokens is not None and request.booking:
             usage.cached_tokens = details.cached_tokens
             self._hits.add(request.booking, usage.prompt_tokens, usage.cached_tokens)

@@ -54,12 +54,12 @@ class Reading(NamedTuple):
 class Planner:
     def __init__(self, size: Size) -> None:
         self._size = size
-        # None until there has been something to go by.
+        # None while there is nothing to go by.
         self.desired: int | None = None
         # The requests a second that one worker carries.
         self.per_worker: float | None = None
         self._fast = self._slow = 0.0
-        self._ticks = 0
+        self._ticks = self._blind_ticks = 0
         self._missed = 0.0
         self._most_requests = 0.0
         self._needs: deque[tuple[float, int]] = deque()
@@ -67,6 +67,11 @@ class Planner:
 
     def update(self, now_s: float, reading: Reading) -> int | None:
         """Call every TICK_S."""
+        self._blind_ticks = self._blind_ticks + 1 if reading.arrivals is None else 0
+        if self._blind_ticks * TICK_S > _SETTLE_S:
+            # Those that see the traffic know better, and a stale figure would keep them from shrinking the pool.
+            self.desired = None
+            return None
         if self.desired is None:
             if not (reading.workers or reading.requests or reading.arrivals):
                 return None

@@ -1,10 +1,15 @@
 """Sorts a command line's flags into those that are translated, ignored, refused and passed on."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from commutator import SetupError
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+# Flags that start like this take no value.
+_SWITCHES = ("no-", "use-", "enable-")
 
 
 class Flags:
@@ -50,8 +55,10 @@ class Flags:
             if not flag.startswith("-") or not any(fnmatchcase(name, pattern) for pattern in names):
                 kept.append(word)
                 continue
-            if not (equals or switch) and words and not words[-1].startswith("--"):
+            if not (equals or switch or name.startswith(_SWITCHES)) and words and not _FLAG.match(words[-1]):
                 value = words.pop()
+                if words and name == "served-model-name" and not _FLAG.match(words[-1]):
+                    raise SetupError(f"{flag} takes one name here.")
             found.append((flag, value))
         self.rest = kept
         return found

@@ -98,7 +98,7 @@ async def _register(
     custom_template_path: str | None = None,
     **others: Any,
 ) -> None:
-    if refused := [name for name, value in others.items() if value is not None and name not in _NOT_NEEDED]:
+    if refused := [name for name, value in others.items() if value not in (None, False) and name not in _NOT_NEEDED]:
         raise SetupError(f"`{refused[0]}` is not supported when registering a model. Leave it out.")
     if worker_type in (WorkerType.Prefill, WorkerType.Encode) or ModelType.Prefill in model_type:
         log.warning("Frontends send nothing to a custom prefill or encode worker. Only your own clients reach it.")

@@ -13,7 +13,7 @@ from dynamo.runtime._context import with_context
 if TYPE_CHECKING:
     from dynamo.runtime import DistributedRuntime
 
-# Long enough to find an instance in the local folder.
+# Long enough to find an instance that is running.
 _LOOK_S = 0.5
 
 
@@ -32,7 +32,11 @@ class Endpoint:
 
     async def client(self, router_mode: object = None) -> Client:
         await self._runtime._opened()
-        return (StaticClient if self._runtime._static else Client)(await self._native.client())
+        client = await self._native.client()
+        # Programs call at once, and count on an instance that is running to be known.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(client.wait_for_instances(), _LOOK_S)
+        return (StaticClient if self._runtime._static else Client)(client)
 
     async def serve_endpoint(
         self,
@@ -42,10 +46,8 @@ class Endpoint:
         health_check_payload: object = None,
     ) -> None:
         await self._runtime._opened()
-        if self._runtime._static:
-            with suppress(TimeoutError):
-                await asyncio.wait_for((await self.client()).wait_for_instances(), _LOOK_S)
-                raise SetupError(f"{self._native} is static, and another process serves it already.")
+        if self._runtime._static and (await self.client()).instance_ids():
+            raise SetupError(f"{self._native} is static, and another process serves it already.")
         generate = with_context(handler) if graceful_shutdown else self._abrupt(with_context(handler))
         served: dict[str, asyncio.Task[None]] = {}
         with first_error_only():

@@ -1,13 +1,15 @@
 """Builds the built-in engine from a model's folder."""
 
 import argparse
+import os
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from commutator.engines.batching import BatchingEngine, Job, fit_context
+from commutator.engines.batching import BatchingEngine, Job, Runner, fit_context
 from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.attention import IMPLEMENTATION, CacheShape, KvCache
 from commutator.engines.torch.devices import choose_device, choose_dtype
@@ -24,7 +26,9 @@ from commutator.scheduling.scheduler import Scheduler
 
 # On a CPU a longer step gains no speed, and stalls the streams that are decoding.
 _STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+_FUSED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite")
 _RUNTIME_BYTES = 768 << 20
+_GRAPH_BYTES = 512 << 20
 # A layer's widest activations, as a multiple of the hidden size.
 _ACTIVATION_WIDTHS = 24
 
@@ -39,6 +43,9 @@ def load(spec: EngineSpec) -> TokenEngine:
         return EmbeddingEngine(spec, device, choose_dtype(spec.dtype, None, device))
     config, parameters = _read_config(spec)
     dtype = choose_dtype(spec.dtype, config, device)
+    fused = options.kernels == "triton"
+    if fused:
+        _check_fusable(config, device)
     heads = config.num_attention_heads
     shape = CacheShape(
         config.num_hidden_layers,
@@ -59,13 +66,35 @@ def load(spec: EngineSpec) -> TokenEngine:
     )
     context_length = fit_context(spec, scheduler)
     model = _load_weights(spec, config, dtype, device)
-    cache = _allocate(shape, blocks, spec.block_size, dtype, device)
-    runner = TorchRunner(PagedModel(model, cache), Grammars(spec.folder))
+    allocate = partial(_allocate, shape, blocks, spec.block_size, dtype, device)
+    runner: Runner
+    if fused:
+        from commutator.engines.torch.fused.model import CudaGraphs, FusedModel
+        from commutator.engines.torch.fused.runner import FusedRunner
+
+        own = FusedModel(model, context_length)
+        # Hands back what the separate weights took, which the cache cannot use as it lies.
+        torch.cuda.empty_cache()
+        own.cache = allocate()
+        if device.type == "cuda" and not options.no_cuda_graphs:
+            own.capture(options.max_sequences, CudaGraphs())
+        runner = FusedRunner(own, Grammars(spec.folder))
+    else:
+        if device.type == "cpu" and dtype == torch.float32:
+            pack_linear_layers(model)
+        runner = TorchRunner(PagedModel(model, allocate()), Grammars(spec.folder))
     engine = BatchingEngine(
         scheduler, runner, context_length=context_length, vocab_size=config.vocab_size, listening=spec.listening
     )
     engine.takes_embeddings = True
     return engine
+
+
+def _check_fusable(config: Any, device: torch.device) -> None:
+    if config.model_type not in _FUSED_TYPES or config.hidden_act != "silu":
+        raise SetupError(f"--kernels triton runs {', '.join(_FUSED_TYPES)} with SiLU. Leave it out for this model.")
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise SetupError("--kernels triton needs a GPU, and torch sees none. Leave it out.")
 
 
 def _read_config(spec: EngineSpec) -> tuple[Any, int]:
@@ -104,6 +133,9 @@ def _memory_plan(
         options.max_step_tokens * (dtype.itemsize + 2)
         + 2 * (config.num_attention_heads + shape.kv_heads) * shape.head_size * dtype.itemsize
     )
+    if options.kernels == "triton":
+        # It copies no keys. Its sampler sorts a batch's logits at once, and its graphs keep their activations.
+        attention, logits = _GRAPH_BYTES, 4 * logits
     return MemoryPlan(
         device="GPU" if device.type == "cuda" else "host",
         share_bytes=int(share_bytes),
@@ -136,8 +168,6 @@ def _load_weights(spec: EngineSpec, config: Any, dtype: torch.dtype, device: tor
             f"The weights in {spec.folder.path} lack {len(missing)} tensors, such as {missing[0]}. "
             "Check that they belong to this config.json."
         )
-    if device.type == "cpu" and dtype == torch.float32:
-        pack_linear_layers(model)
     return model
 
 

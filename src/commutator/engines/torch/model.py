@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,6 +22,18 @@ class Piece:
     embeddings: Sequence[tuple[int, Tensor]] = ()
 
 
+def place_embeddings(inputs: Tensor, pieces: list[Piece]) -> None:
+    row = 0
+    for piece in pieces:
+        span = piece.span
+        for offset, embeddings in piece.embeddings:
+            first, last = max(offset, span.start), min(offset + len(embeddings), span.end)
+            if first < last:
+                shift = row - span.start
+                inputs[first + shift : last + shift] = embeddings[first - offset : last - offset]
+        row += span.end - span.start
+
+
 class PagedModel:
     def __init__(self, model: Any, cache: KvCache) -> None:
         self._model = model
@@ -34,18 +47,9 @@ class PagedModel:
         token_ids = torch.tensor([token for piece in pieces for token in piece.token_ids], device=device)
         positions = torch.cat([torch.arange(piece.span.start, piece.span.end) for piece in pieces])
         inputs = self._model.get_input_embeddings()(token_ids)
-        last_rows = []
-        row = 0
-        for piece in pieces:
-            span = piece.span
-            for offset, embeddings in piece.embeddings:
-                first, last = max(offset, span.start), min(offset + len(embeddings), span.end)
-                if first < last:
-                    shift = row - span.start
-                    inputs[first + shift : last + shift] = embeddings[first - offset : last - offset]
-            row += span.end - span.start
-            if piece.wants_logits:
-                last_rows.append(row - 1)
+        place_embeddings(inputs, pieces)
+        ends = accumulate(len(piece.token_ids) for piece in pieces)
+        last_rows = [end - 1 for end, piece in zip(ends, pieces, strict=True) if piece.wants_logits]
         output = self._model(
             inputs_embeds=inputs[None],
             position_ids=positions[None].to(device),

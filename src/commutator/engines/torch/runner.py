@@ -46,18 +46,27 @@ class _Contents:
         return (torch.tensor(blocks)[positions // size] * size + positions % size).to(self._cache.device)
 
 
-class TorchRunner:
-    def __init__(self, model: PagedModel, grammars: Grammars) -> None:
-        self.model = model
+class ThreadedRunner:
+    def __init__(self, cache: KvCache, width: int, grammars: Grammars) -> None:
+        self._width, self._dtype = width, cache.slots.dtype
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-        self.kv = _Contents(model.cache, self._thread)
+        self.kv = _Contents(cache, self._thread)
 
     async def prepare(self, job: Job) -> None:
         if job.request.media:
-            job.embeddings = await read_embeddings(job.request, self.model.width, self.model.cache.slots.dtype)
+            job.embeddings = await read_embeddings(job.request, self._width, self._dtype)
         if job.request.json_schema:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
+
+
+class TorchRunner(ThreadedRunner):
+    def __init__(self, model: PagedModel, grammars: Grammars) -> None:
+        super().__init__(model.cache, model.width, grammars)
+        self.model = model
+
+    def may_run_ahead(self, step: Step[Job]) -> bool:
+        return False
 
     async def run(self, step: Step[Job]) -> list[Sample]:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._compute, step)

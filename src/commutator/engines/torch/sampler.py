@@ -10,7 +10,7 @@ from commutator.engines.batching import Job, Sample
 from commutator.protocol.messages import Logprobs, Sampling
 
 # Below this, dividing by the temperature would overflow, and the result is the greedy one anyway.
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 # A nucleus nearly always lies within this many tokens, which spares a sort of the whole vocabulary.
 _LIKELY_NUCLEUS = 1024
 
@@ -23,12 +23,12 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
     logits = logits.float()
     scores = logits.clone()
     for row, job in zip(scores, jobs, strict=True):
-        _penalize(row, job)
+        penalize(row, job, job.generated_count)
         if job.grammar:
             job.grammar.mask(row)
         sampling = job.request.sampling
         temperature = 1.0 if sampling.temperature is None else sampling.temperature
-        if temperature >= _GREEDY_BELOW:
+        if temperature >= GREEDY_BELOW:
             row /= temperature
             _truncate(row, sampling)
             row += _gumbel_noise(row, job.seed, len(job.tokens))
@@ -43,20 +43,20 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
     ]
 
 
-def _penalize(row: Tensor, job: Job) -> None:
+def penalize(row: Tensor, job: Job, generated_count: int) -> None:
     request, sampling = job.request, job.request.sampling
     if sampling.repetition_penalty not in (None, 1.0):
         seen = torch.tensor(job.tokens, device=row.device)
         values = row[seen]
         row[seen] = torch.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and job.generated_count:
+    if (sampling.presence_penalty or sampling.frequency_penalty) and generated_count:
         generated, counts = torch.tensor(job.tokens[request.prompt_length :], device=row.device).unique(
             return_counts=True
         )
         row[generated] -= (sampling.presence_penalty or 0.0) + (sampling.frequency_penalty or 0.0) * counts
     if sampling.logit_bias:
         row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
-    if job.generated_count < request.stopping.min_tokens and job.ending_ids:
+    if generated_count < request.stopping.min_tokens and job.ending_ids:
         row[list(job.ending_ids)] = -torch.inf
 
 
@@ -76,13 +76,17 @@ def _truncate(row: Tensor, sampling: Sampling) -> None:
         row.masked_fill_((row - row.max()).exp() < min(sampling.min_p, 1.0), -torch.inf)
 
 
+def noise_seed(seed: int, position: int) -> int:
+    return xxh3_64_intdigest(struct.pack("<QQ", seed % (1 << 64), position))
+
+
 def _gumbel_noise(row: Tensor, seed: int, position: int) -> Tensor:
     """The largest of score plus this noise is a draw from the softmax.
 
     It depends on seed and position alone, so batching, preemption and a move to another worker leave it unchanged.
     """
     generator = torch.Generator(row.device)
-    generator.manual_seed(xxh3_64_intdigest(struct.pack("<QQ", seed % (1 << 64), position)))
+    generator.manual_seed(noise_seed(seed, position))
     uniform = torch.rand(len(row), generator=generator, device=row.device, dtype=torch.float64)
     return uniform.clamp_(min=1e-300).log_().neg_().log_().neg_().float()
 

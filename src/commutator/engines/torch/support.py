@@ -20,17 +20,21 @@ def parse_options(spec: EngineSpec) -> argparse.Namespace:
     parser = EngineArguments(spec)
     add_scheduler_arguments(parser)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--kernels", choices=["torch", "triton"], default="torch")
+    parser.add_argument("--no-cuda-graphs", action="store_true")
     return parser.parse_args(spec.arguments)
 
 
 def prepare(spec: EngineSpec) -> None:
-    parse_options(spec)
+    options = parse_options(spec)
     if not (find_spec("torch") and find_spec("transformers")):
         raise missing_extra("The built-in engine (out=torch)", "torch")
     if not spec.folder.config:
         raise SetupError(f"{spec.folder.path} has no config.json. Pass the folder of a transformers model.")
     if reason := refusal(spec.folder):
         raise SetupError(f"The built-in engine cannot run {spec.model_name}: {reason}. {USE_VLLM}")
+    if options.kernels == "triton" and not find_spec("triton"):
+        raise SetupError("--kernels triton needs Triton, which comes with PyTorch's build for CUDA. Install that.")
     spec.model.fetch_weights()
 
 

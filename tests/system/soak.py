@@ -1,0 +1,250 @@
+"""Requests with known answers, while workers are killed, frozen and drained, etcd restarts and clients walk away.
+
+Run it with `make soak`. The seed fixes the requests and the order of the faults, though not how they interleave.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import re
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from random import Random
+
+import aiohttp
+import httpx2
+import psutil
+import uvloop
+from xxhash import xxh3_64_intdigest
+
+from commutator.engines.sim import _word_ids
+from commutator.model.folder import ModelFolder
+from commutator.model.source import ModelSource
+from commutator.protocol.messages import pack_tokens
+from tests.support.commands import Command, environment_in, free_ports, worker_metric
+from tests.support.models import SMOLLM
+from tests.support.servers import Etcd
+from tests.support.waiting import wait_for
+
+ROLES = ("decode", "decode", "decode", "prefill", "prefill")
+FAULTS = ("kill", "freeze", "drain", "etcd")
+CLIENTS = 48
+# Longer than it takes to be noticed.
+FROZEN_S = 4.0
+
+
+class Cluster:
+    def __init__(self, folder, exits):
+        self._folder, self._exits, self._logs = folder, exits, itertools.count()
+        self.model = ModelSource.find(SMOLLM).folder
+        self.etcd = exits.enter_context(Etcd(folder / "etcd"))
+        self.status_port = free_ports(len(ROLES))
+        self.commands = []
+        self.workers = [self.start_worker(number) for number in range(len(ROLES))]
+        self.frontends = [
+            self._start("in=http", "out=dyn", "--http-port", 0, "--split", how) for how in ("always", "auto")
+        ]
+        self.settle()
+
+    def _start(self, *arguments):
+        log = self._folder / f"{next(self._logs)}.log"
+        self.commands.append(
+            Command(["run", "--discovery", self.etcd.url, *arguments], log, environment_in(self._folder))
+        )
+        self._exits.callback(self.commands[-1].end)
+        return self.commands[-1]
+
+    def start_worker(self, number):
+        flags = (
+            "--model-name",
+            "m",
+            "--disaggregation-mode",
+            ROLES[number],
+            "--status-port",
+            self.status_port + number,
+        )
+        engine = ("--", "--speedup", 8, "--kv-cache-blocks", 1024)
+        return self._start(f"in=dyn://soak.{ROLES[number]}.generate", "out=sim", self.model, *flags, *engine)
+
+    def metric(self, frontend, pattern):
+        page = httpx2.get(frontend.url.removesuffix("v1") + "metrics", trust_env=False, timeout=30).text
+        return sum(map(float, re.findall(rf"^commutator_frontend_{pattern} (\S+)", page, re.MULTILINE)))
+
+    def settle(self):
+        for worker in self.workers:
+            worker.ready()
+        for frontend in self.frontends:
+            wait_for(
+                lambda: (
+                    self.metric(frontend, r"workers\{.*\}") == len(ROLES) and frontend.models() and not time.sleep(0.1)
+                )
+            )
+
+    def suffer(self, fault, rng):
+        if fault == "etcd":
+            self.etcd.stop(wipe=rng.random() < 0.5)
+            time.sleep(1)
+            self.etcd.start()
+            return
+        # One of each role at once, so that a request can lose both of its workers.
+        numbers = [rng.choice([n for n, role in enumerate(ROLES) if role == own]) for own in ("decode", "prefill")]
+        victims = [psutil.Process(self.workers[number].process.pid) for number in numbers]
+        for victim in victims:
+            {"kill": victim.kill, "freeze": victim.suspend, "drain": victim.terminate}[fault]()
+        if fault == "freeze":
+            time.sleep(FROZEN_S)
+            for victim in victims:
+                victim.resume()
+        else:
+            for number in numbers:
+                assert self.workers[number].process.wait(60) == (0 if fault == "drain" else -9)
+                self.workers[number] = self.start_worker(number)
+        self.settle()
+
+    def descriptors(self):
+        """Of each process, other than the connections of clients."""
+        http_ports = {httpx2.URL(frontend.url).port for frontend in self.frontends}
+        processes = [psutil.Process(command.process.pid) for command in (*self.frontends, *self.workers)]
+        return [
+            one.num_fds() - sum(link.laddr.port in http_ports for link in one.net_connections("tcp"))
+            for one in processes
+        ]
+
+    def memory_mb(self):
+        return [round(psutil.Process(frontend.process.pid).memory_info().rss / 1e6, 1) for frontend in self.frontends]
+
+
+class Traffic:
+    def __init__(self, cluster, seed):
+        folder = ModelFolder(cluster.model)
+        self._words, self._vocabulary = _word_ids(folder), folder.vocabulary
+        self._urls = [f"{frontend.url}/completions" for frontend in cluster.frontends]
+        self._seed = seed
+        self.outcomes = Counter()
+        self.sent = 0
+
+    def _expected(self, prompt, count):
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(self._words[xxh3_64_intdigest(pack_tokens(tokens[-32:]), len(tokens)) % len(self._words)])
+        return [self._vocabulary[token] for token in tokens[len(prompt) :]]
+
+    async def one(self, session):
+        self.sent += 1
+        rng = Random(f"{self._seed} {self.sent}")
+        prompt = [100 + rng.randrange(8)] * rng.choice((0, 64, 200)) + rng.choices(
+            range(100, 9000), k=rng.randint(1, 60)
+        )
+        count, streams, leaves = rng.randint(1, 16), rng.random() < 0.8, rng.random() < 0.05
+        body = {"model": "m", "prompt": prompt, "max_tokens": count, "stream": streams}
+        try:
+            async with (
+                asyncio.timeout(rng.uniform(0, 0.08) if leaves else 90),
+                session.post(rng.choice(self._urls), json=body) as response,
+            ):
+                text = await response.text()
+        except TimeoutError:
+            return "walked away" if leaves else "HUNG"
+        events = [json.loads(one) for one in re.findall(r"^(?:data: )?(\{.*)", text, re.MULTILINE)]
+        if error := events[-1].get("error"):
+            if response.status == 429:
+                return "refused for overload"
+            return "out of migrations" if "may be moved" in error["message"] else f"FAILED: {error['message']}"
+        choices = [event["choices"][0] for event in events]
+        whole = "".join(choice["text"] for choice in choices) == "".join(self._expected(prompt, count))
+        return "right" if whole and choices[-1]["finish_reason"] == "length" else "WRONG"
+
+    async def run(self, until):
+        async def client():
+            while not until():
+                outcome = await self.one(session)
+                self.outcomes[outcome] += 1
+
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+
+async def _under_faults(cluster, traffic, requests, rng):
+    faults, memory, done = Counter(), [], False
+
+    def chaos():
+        nonlocal done
+        try:
+            while traffic.sent < requests:
+                for fault in rng.sample(FAULTS, len(FAULTS)):
+                    time.sleep(rng.uniform(0.5, 3))
+                    cluster.suffer(fault, rng)
+                    faults[fault] += 1
+                memory.append((traffic.sent, *cluster.memory_mb()))
+        finally:
+            done = True
+
+    await asyncio.gather(asyncio.to_thread(chaos), traffic.run(lambda: done))
+    return faults, memory
+
+
+def soak(folder, requests, seed):
+    """Returns its figures, having checked them."""
+    segments, started_s = set(Path("/dev/shm").iterdir()), time.monotonic()
+    with ExitStack() as exits:
+        cluster = Cluster(folder, exits)
+        traffic = Traffic(cluster, seed)
+        uvloop.run(traffic.run(lambda: traffic.sent > 500))
+        time.sleep(1)
+        descriptors = cluster.descriptors()
+        faults, memory = uvloop.run(_under_faults(cluster, traffic, requests, Random(seed)))
+        # A worker that has just started has not opened all that it will.
+        uvloop.run(traffic.run(lambda last=traffic.sent + 500: traffic.sent > last))
+        figures = {
+            "requests": traffic.sent,
+            "seconds": round(time.monotonic() - started_s),
+            "outcomes": dict(traffic.outcomes),
+            "faults": dict(faults),
+            **{
+                name: sum(cluster.metric(frontend, pattern) for frontend in cluster.frontends)
+                for name, pattern in (
+                    ("migrations", r"migrations_total\{.*\}"),
+                    ("splits", r'splits_total\{outcome="split"\}'),
+                    ("failed splits", r'splits_total\{outcome="failed"\}'),
+                )
+            },
+            "requests, and each frontend's MB": memory,
+        }
+        print(json.dumps(figures), flush=True)
+        assert traffic.outcomes.keys() <= {"right", "walked away", "refused for overload", "out of migrations"}
+
+        def left_over():
+            counts = {
+                (number, name): worker_metric(cluster.status_port + number, name)
+                for number in range(len(ROLES))
+                for name in ("requests_in_flight", "kv_used_blocks")
+            }
+            counts["in flight"] = sum(cluster.metric(one, r"requests_in_flight\{.*\}") for one in cluster.frontends)
+            for number, (now, before) in enumerate(zip(cluster.descriptors(), descriptors, strict=True)):
+                counts[number, "descriptors"] = max(0, now - before)
+            return {name: count for name, count in counts.items() if count}
+
+        with suppress(AssertionError):
+            wait_for(lambda: not left_over(), 45)
+        assert not left_over(), left_over()
+        maps = [area.path for one in cluster.workers for area in psutil.Process(one.process.pid).memory_maps()]
+        assert not [path for path in maps if "commutator-tr" in path]
+        assert set(Path("/dev/shm").iterdir()) <= segments
+        assert not [command.log for command in cluster.commands if "Traceback" in command.log]
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=100_000, help="at least")
+    parser.add_argument("--seed", type=int, default=0)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        memory = soak(Path(scratch), flags.requests, flags.seed)["requests, and each frontend's MB"]
+    warm = memory[len(memory) // 3]
+    assert all(last < 1.05 * first for first, last in zip(warm[1:], memory[-1][1:], strict=True)), "memory has grown"
+    print("Nothing was lost, and nothing is left.")
