@@ -90,6 +90,11 @@ async def decode_rate(stream, flags, batch):
             return [time.perf_counter() async for _ in stream(prompt, flags.tokens)]
 
         streams = await asyncio.gather(*map(times, prompts_for(flags, batch, seed)))
+    return steady_rate(streams, flags)
+
+
+def steady_rate(streams, flags):
+    """From the time of each token of each stream."""
     start_s, end_s = max(one[0] for one in streams), min(one[-1] for one in streams)
     places = [place for one in streams for place, at_s in enumerate(one) if start_s < at_s <= end_s]
     assert places, "The streams never ran together. The cache is too small for this batch."
@@ -122,23 +127,16 @@ def bare_engine(folder, flags):
 
 
 def continuous_batching(folder, flags):
-    """It gives no time for each token, so decode is what a long answer takes beyond a short one."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE).to(DEVICE).eval()
     options = transformers.ContinuousBatchingConfig(**({} if DEVICE == "cuda" else {"max_memory_percent": 0.01}))
 
-    def seconds(batch, count):
-        config = transformers.GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
-        prompts, started_s = prompts_for(flags, batch, time.time_ns()), time.perf_counter()
-        assert all(
-            len(one.generated_tokens) == count for one in model.generate_batch(prompts, config, options).values()
-        )
-        return time.perf_counter() - started_s
+    config = transformers.GenerationConfig(max_new_tokens=flags.tokens, do_sample=False, eos_token_id=-1)
 
-    seconds(1, 2)
-    return {
-        batch: batch * (flags.tokens - 2) / (seconds(batch, flags.tokens) - seconds(batch, 2))
-        for batch in flags.batches
-    }
+    def rate(batch):
+        results = model.generate_batch(prompts_for(flags, batch, batch), config, options, record_timestamps=True)
+        return steady_rate([result.timestamps for result in results.values()], flags)[0]
+
+    return {batch: rate(batch) for batch in flags.batches}
 
 
 async def over_http(folder, flags, layout, work):

@@ -27,8 +27,9 @@ from tests.support.waiting import until
 # Raise it for a longer search.
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 ODD = [
-    None, True, False, 0, -1, 1, 2**31, 2**63, 2**64 - 1, -(2**63), 0.5, -1e308, 1e308, "", " ", "\0", "%s{{ 7*7 }}", "é" * 300,
-    [], [[]], [None], [""], [0], [{}], {}, {"": ""}, {"type": None}, {"type": "text"}, {"type": ["text"]}, {"$ref": "#"},
+    None, True, False, 0, -1, 1, 2**31, 2**63, 2**64 - 1, -(2**63), 0.5, -1e308, 1e308, "", " ", "\0", "%s{{ 7*7 }}",
+    "é" * 300, [], [[]], [None], [""], [0], [{}], {}, {"": ""}, {"type": None}, {"type": "text"}, {"type": ["text"]},
+    {"$ref": "#"},
 ]  # fmt: skip
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
@@ -271,3 +272,17 @@ def test_traces(tmp_path):
             if any(map(cluster.fits, trace := read_trace(tmp_path / "t"))):
                 replayed += study_mode(Study(trace, cluster, 1), "kv").summary["requests"] > 0
     assert 0 < replayed < ROUNDS
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({"extra": [[]] * 500_001}, 413),
+        ({"extra": [0] * 4_000_002}, 413),
+        ({"messages": [{"role": "user"}] * 16_385}, 400),
+    ],
+    ids=["brackets", "commas", "messages"],
+)
+async def test_a_body_of_too_many_values_is_refused(stack, changes, status):
+    response = await stack.http.post("/v1/chat/completions", json={"messages": [{"role": "user"}], **changes})
+    assert response.status_code == status

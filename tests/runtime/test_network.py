@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from commutator.protocol.errors import SetupError
-from commutator.runtime.network import Listening, cluster_secret, plan_listening
+from commutator.runtime.network import Listening, cluster_secret, listen, plan_listening
 from commutator.runtime.stores.location import locate
 
 
@@ -50,3 +50,12 @@ def test_what_would_be_open_or_unreachable_is_refused():
         plan_listening(None, 0, None, locate("etcd://192.0.2.1"), may_be_open=True)
     with pytest.raises(SetupError, match="at least 16"):
         cluster_secret("short")
+
+
+def test_accepted_connections_send_small_writes_at_once():
+    with (
+        listen("127.0.0.1", 0, "") as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)

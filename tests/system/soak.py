@@ -77,12 +77,12 @@ class Cluster:
     def settle(self):
         for worker in self.workers:
             worker.ready()
-        for frontend in self.frontends:
-            wait_for(
-                lambda: (
-                    self.metric(frontend, r"workers\{.*\}") == len(ROLES) and frontend.models() and not time.sleep(0.1)
-                )
-            )
+
+        def all_are_seen():
+            time.sleep(0.1)
+            return all(self.metric(one, r"workers\{.*\}") == len(ROLES) and one.models() for one in self.frontends)
+
+        wait_for(all_are_seen)
 
     def suffer(self, fault, rng):
         if fault == "etcd":
@@ -106,13 +106,15 @@ class Cluster:
         self.settle()
 
     def descriptors(self):
-        """Of each process, other than the connections of clients."""
+        """Of each process, less its clients' connections and two to etcd, which gRPC merges at some times only."""
         http_ports = {httpx2.URL(frontend.url).port for frontend in self.frontends}
-        processes = [psutil.Process(command.process.pid) for command in (*self.frontends, *self.workers)]
-        return [
-            one.num_fds() - sum(link.laddr.port in http_ports for link in one.net_connections("tcp"))
-            for one in processes
-        ]
+
+        def count(process):
+            links = process.net_connections("tcp")
+            to_etcd = sum(link.raddr[1:] == (self.etcd.port,) for link in links)
+            return process.num_fds() - sum(link.laddr.port in http_ports for link in links) - min(2, to_etcd)
+
+        return [count(psutil.Process(command.process.pid)) for command in (*self.frontends, *self.workers)]
 
     def memory_mb(self):
         return [round(psutil.Process(frontend.process.pid).memory_info().rss / 1e6, 1) for frontend in self.frontends]

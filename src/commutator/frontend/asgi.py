@@ -16,6 +16,8 @@ Send: TypeAlias = Callable[[dict[str, Any]], Awaitable[None]]
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 MAX_BODY_BYTES = 32 << 20
+# These bound the values in a body before it is parsed. Tiny ones take thirty times their bytes in memory.
+MAX_BRACKETS, MAX_COMMAS = 500_000, 4_000_000
 BODY_TIMEOUT_S = 60.0
 _COUNTED_BYTES = 4096
 
@@ -35,6 +37,11 @@ def header(scope: Scope, name: bytes) -> bytes:
 async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
     # uvicorn stops reading long before the limit, so a body that is here already is within it.
     body = shortcut.whole_body() or await _read_body(scope, receive)
+    if len(body) > MAX_BRACKETS and (
+        body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS
+    ):
+        message = f"The request body has over {MAX_BRACKETS:,} opening brackets or {MAX_COMMAS:,} commas. Split it."
+        raise RequestError(Fault.TOO_LARGE, message)
     try:
         value = msgspec.json.decode(body if body.startswith(b'{"') else body.decode(encoding_of(bytes(body[:4]))))
     except (msgspec.DecodeError, UnicodeError) as error:

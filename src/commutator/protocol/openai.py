@@ -13,6 +13,7 @@ ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions", "emb
 MEDIA_PARTS = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
 MAX_CHOICES = 128
 MAX_INPUTS = 2048
+MAX_MESSAGES = 16_384
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 ANY_JSON_OBJECT = '{"type":"object"}'
@@ -150,7 +151,7 @@ class _Choice(Request, kw_only=True):
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: _Positive | None = None
     logprobs: bool | None = None
     top_logprobs: _Alternatives | None = None

@@ -94,7 +94,7 @@ def listen(host: str, port: int, flags: str, *, shared: bool = False) -> socket.
     """`flags` are those to change if it fails."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(
+        listener = socket.create_server(
             address, family=family, backlog=_BACKLOG, reuse_port=shared, dualstack_ipv6=host == "::"
         )
     except (OSError, ValueError) as error:
@@ -103,6 +103,9 @@ def listen(host: str, port: int, flags: str, *, shared: bool = False) -> socket.
             f"Cannot listen on {join_address(host, port)}: {os.strerror(number) if number > 0 else error}. "
             f"Choose another {flags}."
         ) from error
+    # Its sockets inherit this. asyncio's own loop would not set it on them, and a small write could then wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def drop_when_stalled(sock: socket.socket, timeout_s: float) -> None:

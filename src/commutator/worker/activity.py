@@ -13,11 +13,12 @@ import msgspec
 from commutator.engines.spec import EngineSpec
 from commutator.multimodal.encoder import Encoder
 from commutator.protocol.engine import Engine, TextEngine
-from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
+from commutator.protocol.errors import LOST, Fault, RequestError, SetupError, invalid
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.histogram import Seconds
 from commutator.protocol.messages import (
     TEXT_BLOCK_SIZE,
+    TOKEN_BYTES,
     Booking,
     Stopping,
     TextRequest,
@@ -84,6 +85,8 @@ class Activity:
         return (limits.max_requests or _ASSUMED_MAX_REQUESTS) * limits.ranks + MAX_QUEUED_REQUESTS
 
     async def generate(self, request: TokenRequest | TextRequest) -> AsyncGenerator[Any, None]:
+        if isinstance(request, TokenRequest) and (len(request.prompt) | len(request.generated)) % TOKEN_BYTES:
+            raise invalid(f"Token ids must be packed in {TOKEN_BYTES} bytes each.")
         # A request that is half answered was admitted once already.
         if self.in_flight >= self._max_in_flight and not (isinstance(request, TokenRequest) and request.generated):
             self.outcomes["refused"] += 1
