@@ -171,6 +171,11 @@ def measure_all(rounds, only):
                 for label, make_requests, measure in cases:
                     medians = compare(label, frontends, rounds, make_requests, measure)
                     costs |= {label: medians} if measure in (per_token, per_request) else {}
+    if only in "first token":
+        with deployment() as side:
+            bare = Frontend([pinned(side, [sys.executable, ENGINE.with_name("bare_server.py"), side.port])], side.port)
+            side.wait_for_line("Ready: ")
+            print(f"first token from a bare socket (ms): {first_token(bare, prompts(300, 12, 4)())[0]:.2f}")
     return costs
 
 
