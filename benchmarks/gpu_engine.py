@@ -136,7 +136,8 @@ def continuous_batching(folder, flags):
         results = model.generate_batch(prompts_for(flags, batch, batch), config, options, record_timestamps=True)
         return steady_rate([result.timestamps for result in results.values()], flags)[0]
 
-    return {batch: rate(batch) for batch in flags.batches}
+    rates = {batch: rate(batch) for batch in flags.batches}
+    return model.config._attn_implementation, rates
 
 
 async def over_http(folder, flags, layout, work):
@@ -145,40 +146,53 @@ async def over_http(folder, flags, layout, work):
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as session,
     ):
 
-        async def stream(prompt, count):
-            body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "stream": True}
+        async def stream(prompt, count, **options):
+            body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "stream": True, **options}
             async with session.post(f"{deployment.url}/completions", json=body, raise_for_status=True) as response:
                 async for line in response.content:
                     if line.startswith(b"data: {"):
                         yield line
 
-        return await work(stream)
+        return await work(stream, deployment.url)
 
 
 def report(name, folder, flags, bytes_per_s, flops):
     shape = dict(zip(FIELDS.split(), SHAPES[name], strict=True))
     in_layers, in_head = apart(write_model, folder, shape)
     layers, size, width = shape["num_hidden_layers"], shape["head_dim"], getattr(torch, DTYPE).itemsize
-    (rates, prefill), theirs = apart(bare_engine, folder, flags), apart(continuous_batching, folder, flags)
+    rates, prefill = apart(bare_engine, folder, flags)
     for batch, (rate, context) in rates.items():
         step_bytes = width * (in_layers + in_head + batch * context * 2 * layers * shape["num_key_value_heads"] * size)
         print(
-            f"{name}, batch {batch}: {rate:,.0f} tokens/s, {rate / theirs[batch]:.2f} times transformers' continuous "
-            f"batching, {rate / batch * step_bytes / bytes_per_s:.1%} of the floor"
+            f"{name}, batch {batch}: {rate:,.0f} tokens/s, {rate / batch * step_bytes / bytes_per_s:.1%} of the floor"
         )
     token_flops = 2 * in_layers + 2 * layers * shape["num_attention_heads"] * size * flags.context
     print(f"{name}, prefill: {prefill:,.0f} tokens/s, {prefill * token_flops / flops:.1%} of the matrix rate")
 
-    async def answer(stream):
-        return [json.loads(line[6:])["choices"][0]["text"] async for line in stream(prompts_for(flags, 1, 1)[0], 8)]
+    async def answer(stream, url):
+        lines = [json.loads(line[6:]) async for line in stream(prompts_for(flags, 1, 1)[0], 8, logprobs=0)]
+        async with aiohttp.request("GET", url.removesuffix("v1") + "metrics") as response:
+            was_split = 'splits_total{outcome="split"} 1' in await response.text()
+        return was_split, [
+            (one["choices"][0]["text"], one["choices"][0]["logprobs"]["token_logprobs"][0]) for one in lines
+        ]
 
-    async def rates_and_answer(stream):
-        return await answer(stream), {batch: (await decode_rate(stream, flags, batch))[0] for batch in flags.batches}
+    async def rates_and_answer(stream, url):
+        return await answer(stream, url), {
+            batch: (await decode_rate(stream, flags, batch))[0] for batch in flags.batches
+        }
 
-    unsplit, served = asyncio.run(over_http(folder, flags, [], rates_and_answer))
+    (_, unsplit), served = asyncio.run(over_http(folder, flags, [], rates_and_answer))
     print(f"{name}, through HTTP:", ", ".join(f"{served[batch] / rates[batch][0]:.1%} at {batch}" for batch in served))
-    split = asyncio.run(over_http(folder, flags, ["--prefill-workers", 1, "--split", "always"], answer))
-    print(f"{name}, split on one card: {'the same' if split == unsplit else 'ANOTHER'} answer", flush=True)
+    was_split, split = asyncio.run(over_http(folder, flags, ["--prefill-workers", 1, "--split", "always"], answer))
+    assert was_split, "The prompt was not split."
+    # Random weights have near ties, which rounding can turn. The first token's log-probability tells that from a fault.
+    same = sum(one[0] == other[0] for one, other in zip(split, unsplit, strict=True))
+    print(f"{name}, split: {same} of 8 tokens equal; first log-probability {split[0][1]:.4f} and {unsplit[0][1]:.4f}")
+    # Last, so that its failure costs none of the figures above.
+    attention, theirs = apart(continuous_batching, folder, flags)
+    ratios = ", ".join(f"{rates[batch][0] / rate:.2f} at {batch}" for batch, rate in theirs.items())
+    print(f"{name}, over transformers' continuous batching with {attention}: {ratios}")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ def fused(folder, *arguments, dtype="float32", **fields):
 def use_stand_in_graphs(paged):
     """Like a graph, they see only the tensors that they were given at first."""
     if not ON_GPU:
+        paged.warm_up(4, graphs=False)
         paged.capture(4, lambda work: work)
 
 

@@ -9,8 +9,9 @@ from importlib.metadata import version
 
 from commutator.cli.interpret import interpret
 from commutator.launch.process import leave, set_up_process
-from commutator.launch.run import Launch
+from commutator.launch.run_worker import run_worker
 from commutator.protocol.errors import SetupError
+from commutator.runtime.address import Endpoint
 
 _COMMANDS = {
     "serve": "serve a model over the OpenAI API",
@@ -41,7 +42,12 @@ def main(arguments: list[str] | None = None) -> None:
         if command not in ("serve", "run"):
             # Imported only now, so that a server does not pay for it.
             leave(getattr(importlib.import_module(f"commutator.cli.{command}"), command)(arguments[1:]))
-        leave(Launch(interpret(command, arguments[1:])).run())
+        config = interpret(command, arguments[1:])
+        if isinstance(config.input, Endpoint):
+            leave(run_worker(config))
+        from commutator.launch.run import Launch
+
+        leave(Launch(config).run())
     except SetupError as error:
         print(f"commutator: error: {error}", file=sys.stderr)
         leave(1)

@@ -17,8 +17,9 @@ from msgspec import Struct, field
 from commutator.engines.arguments import Arguments
 from commutator.engines.kv_feed import KvFeed
 from commutator.engines.resume import PromptEngine
-from commutator.engines.servers.http import DONE, HttpEngine, cut_short, decode, error_from
+from commutator.engines.servers.http import DONE, HttpEngine, decode, error_from
 from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, free_port
+from commutator.engines.servers.server import cut_short
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import nucleus
 from commutator.protocol.engine import EngineLimits, KvSink

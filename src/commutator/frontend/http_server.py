@@ -6,15 +6,14 @@ import socket
 import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import uvicorn
 
 from commutator.frontend.app import App
 from commutator.frontend.connection import Protocol
+from commutator.frontend.http_input import HttpInput
 from commutator.frontend.monitor import Monitor
-from commutator.planner.policy import Goals
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import drop_when_stalled, is_loopback, listen
 from commutator.runtime.stores.location import join_address
@@ -25,18 +24,6 @@ STALLED_CLIENT_S = 60
 # Longer than clients and load balancers keep idle connections, so that they never reuse one as it closes.
 _KEEP_ALIVE_S = 75
 _BACKLOG = 4096
-
-
-@dataclass(frozen=True)
-class HttpInput:
-    host: str
-    port: int
-    api_key: str | None = field(default=None, repr=False)
-    tls_certificate: str | None = None
-    tls_key: str | None = None
-    processes: int = 1
-    dynamo_metrics: bool = False
-    goals: Goals = field(default_factory=Goals)
 
 
 class _Server(uvicorn.Server):

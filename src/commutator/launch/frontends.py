@@ -11,7 +11,8 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.http_server import HttpInput, HttpServer
+from commutator.frontend.http_input import HttpInput
+from commutator.frontend.http_server import HttpServer
 from commutator.frontend.monitor import Monitor, Scaling
 from commutator.frontend.siblings import Siblings
 from commutator.launch.children import Child, be_child

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from commutator.frontend import terminal
 from commutator.frontend.batch import BatchJob
-from commutator.frontend.http_server import HttpInput
+from commutator.frontend.http_input import HttpInput
 from commutator.frontend.monitor import Scaling
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.launch.frontends import Frontends, Routing
@@ -38,6 +38,7 @@ class Launch:
         self._config = config
         self._signals = Signals()
         self._store = make_store(config.discovery)
+        # Only to check the flag now.
         Fetcher(config.allowed_media)
         self._secret = cluster_secret()
         self._http = Frontends(config.input) if isinstance(config.input, HttpInput) else None
@@ -69,8 +70,6 @@ class Launch:
         listening = workers.listening if workers else Listening()
         async with Runtime(self._store, lambda: listening, self._secret, timeouts.stuck_s) as runtime:
             parts: list[Part] = [workers.run(runtime)] if workers else []
-            if isinstance(self._config.input, Endpoint):
-                return await run_together(*parts, self._announce_workers())
             routing = self._routing()
             catalog = routing.catalog(runtime)
             parts.append(catalog.run())
@@ -94,12 +93,6 @@ class Launch:
             expected_model=workers.model_name if workers else config.model_name,
             starts_on_demand=bool(workers and "decode" in workers.sizes and not workers.sizes["decode"].least),
         )
-
-    async def _announce_workers(self) -> None:
-        assert self._workers is not None
-        await self._workers.ready.wait()
-        log.info("Ready: %s is served at %s", self._workers.model_name, self._workers.endpoint)
-        await asyncio.Event().wait()
 
     async def _announce_http(self, catalog: Catalog, http: Frontends) -> None:
         url = http.url

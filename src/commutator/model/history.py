@@ -88,19 +88,22 @@ def joined(messages: list[Message], earlier: str, later: str) -> list[Message]:
     return result
 
 
+def _take_call(calls: list[dict[str, Any]], result: Message) -> dict[str, Any]:
+    return calls.pop(next((n for n, call in enumerate(calls) if call["id"] == result.get("tool_call_id")), 0))
+
+
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each further call goes just before its own result."""
     result: list[Message] = []
     due: list[dict[str, Any]] = []
     answered = True
-    for message in messages:
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
         if message["role"] == "tool":
             if answered and due:
-                call = next((call for call in due if call["id"] == message.get("tool_call_id")), due[0])
-                due.remove(call)
-                result.append({"role": "assistant", "content": "", "tool_calls": [call]})
+                result.append({"role": "assistant", "content": "", "tool_calls": [_take_call(due, message)]})
             answered = True
         elif calls := message.get("tool_calls"):
-            message, due, answered = {**message, "tool_calls": calls[:1]}, calls[1:], False
+            due, answered = list(calls), False
+            message = {**message, "tool_calls": [_take_call(due, following)]}
         result.append(message)
     return result

@@ -51,9 +51,20 @@ def exposed(view: memoryview) -> Iterator[NixlTarget]:
         yield NixlTarget(metadata, address_of(view))
 
 
+@contextmanager
+def _turn(check_link: Callable[[], object]) -> Iterator[None]:
+    """Whoever cancels a transfer waits for its thread, so that must notice while it is queued."""
+    while not _LOCK_OF_MOVES.acquire(timeout=0.01):
+        check_link()
+    try:
+        yield
+    finally:
+        _LOCK_OF_MOVES.release()
+
+
 def move(target: NixlTarget, view: memoryview, *, writes: bool, check_link: Callable[[], object]) -> None:
     """One at a time: a peer's memory keys can only be forgotten all together, and an address may be offered again."""
-    with _LOCK_OF_MOVES, _registered("peer", view) as (agent, _):
+    with _turn(check_link), _registered("peer", view) as (agent, _):
         remote = agent.add_remote_agent(target.metadata)
         try:
             here, there = (

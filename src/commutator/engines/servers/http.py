@@ -8,8 +8,7 @@ import aiohttp
 import msgspec
 
 from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import ServerEngine
-from commutator.engines.spec import ENGINE_KEY_VARIABLE
+from commutator.engines.servers.server import ServerEngine, key_refused, unreadable
 from commutator.protocol.engine import OutputT, RequestT
 from commutator.protocol.errors import Fault, RequestError, engine_lost, invalid
 
@@ -103,7 +102,7 @@ def decode(message: bytes, result: type[T]) -> T:
     try:
         return msgspec.json.decode(message, type=result)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(Fault.INTERNAL, f"The engine sent a message that cannot be read: {error}") from None
+        raise unreadable(error) from None
 
 
 def error_from(status: int, body: bytes | dict[str, Any]) -> RequestError:
@@ -125,7 +124,7 @@ def error_from(status: int, body: bytes | dict[str, Any]) -> RequestError:
     if status in (400, 404, 413, 422, 501):
         return invalid(message, param if isinstance(param, str) else None, code if isinstance(code, str) else None)
     if status in (401, 403):
-        return RequestError(Fault.INTERNAL, f"The engine refused this worker. Set {ENGINE_KEY_VARIABLE} to its key.")
+        return key_refused()
     if status == 429:
         return RequestError(Fault.OVERLOADED, message)
     message = f"The engine answered {status}: {message}"
@@ -145,7 +144,3 @@ class HttpEngine(ServerEngine[RequestT, OutputT]):
     async def close(self) -> None:
         await self.http.close()
         await super().close()
-
-
-def cut_short() -> RequestError:
-    return engine_lost("The engine's stream ended before the answer did.")

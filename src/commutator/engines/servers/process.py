@@ -15,6 +15,7 @@ from commutator.engines.arguments import Arguments
 from commutator.engines.servers.output import EngineOutput
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import SECRET_VARIABLE
+from commutator.runtime.stores.location import join_address
 
 LOOPBACK = "127.0.0.1"
 _EXIT_S = 2.5
@@ -38,7 +39,7 @@ def choose_address(arguments: Arguments, port_flag: str = "port") -> tuple[int, 
     port = arguments.number(port_flag) or free_port()
     host = arguments.value("host") or LOOPBACK
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    return port, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return port, join_address(host, port)
 
 
 class ServerProcess:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import NoReturn, TypeVar
 
 from commutator.engines.servers.process import ServerProcess
+from commutator.engines.spec import ENGINE_KEY_VARIABLE
 from commutator.protocol.engine import Engine, EngineLimits, KvSink, OutputT, RequestT
-from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
+from commutator.protocol.errors import LOST, Fault, RequestError, SetupError, engine_lost
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,18 @@ _CHECK_EVERY_S = 1.0
 _CHECK_TIMEOUT_S = 10.0
 # For the worker to withdraw, which ends the requests that wait for it.
 _WITHDRAW_S = 10.0
+
+
+def cut_short() -> RequestError:
+    return engine_lost("The engine's stream ended before the answer did.")
+
+
+def unreadable(error: Exception) -> RequestError:
+    return RequestError(Fault.INTERNAL, f"The engine sent a message that cannot be read: {error}")
+
+
+def key_refused() -> RequestError:
+    return RequestError(Fault.INTERNAL, f"The engine refused this worker. Set {ENGINE_KEY_VARIABLE} to its key.")
 
 
 async def when_up(name: str, ask: Callable[[], Awaitable[T]], process: ServerProcess | None = None) -> T:

@@ -22,3 +22,8 @@ def choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
     if getattr(config, "dtype", None) == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float16
     return torch.bfloat16
+
+
+def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for the step that is running."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

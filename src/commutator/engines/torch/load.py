@@ -69,17 +69,25 @@ def load(spec: EngineSpec) -> TokenEngine:
     allocate = partial(_allocate, shape, blocks, spec.block_size, dtype, device)
     runner: Runner
     if fused:
-        from commutator.engines.torch.fused.model import CudaGraphs, FusedModel
+        from commutator.engines.torch.fused.model import FusedModel
         from commutator.engines.torch.fused.runner import FusedRunner
 
         own = FusedModel(model, context_length)
         # Hands back what the separate weights took, which the cache cannot use as it lies.
         torch.cuda.empty_cache()
         own.cache = allocate()
-        if device.type == "cuda" and not options.no_cuda_graphs:
-            own.capture(options.max_sequences, CudaGraphs())
+        if device.type == "cuda":
+            try:
+                own.warm_up(options.max_sequences, graphs=not options.no_cuda_graphs)
+            except Exception as error:
+                raise SetupError(
+                    f"The Triton kernels do not run here: {error}\nThey need a C compiler and Python's headers. "
+                    "Otherwise try `-- --no-cuda-graphs`, or leave out `--kernels triton`."
+                ) from error
         runner = FusedRunner(own, Grammars(spec.folder))
     else:
+        # cuDNN's attention would make a new plan for each length, and so at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if device.type == "cpu" and dtype == torch.float32:
             pack_linear_layers(model)
         runner = TorchRunner(PagedModel(model, allocate()), Grammars(spec.folder))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from commutator.engines.batching import Job, Sample
 from commutator.engines.torch.attention import KvCache, Span
+from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.media import read_embeddings
 from commutator.engines.torch.model import PagedModel, Piece
@@ -43,7 +44,7 @@ class _Contents:
 
     def _slots(self, blocks: list[int], start: int, end: int) -> Tensor:
         positions, size = torch.arange(start, end), self._cache.block_size
-        return (torch.tensor(blocks)[positions // size] * size + positions % size).to(self._cache.device)
+        return to_device(torch.tensor(blocks)[positions // size] * size + positions % size, self._cache.device)
 
 
 class ThreadedRunner:

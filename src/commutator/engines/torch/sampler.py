@@ -23,7 +23,7 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
     logits = logits.float()
     scores = logits.clone()
     for row, job in zip(scores, jobs, strict=True):
-        penalize(row, job, job.generated_count)
+        _penalize(row, job)
         if job.grammar:
             job.grammar.mask(row)
         sampling = job.request.sampling
@@ -43,20 +43,20 @@ def sample(logits: Tensor, jobs: list[Job]) -> list[Sample]:
     ]
 
 
-def penalize(row: Tensor, job: Job, generated_count: int) -> None:
+def _penalize(row: Tensor, job: Job) -> None:
     request, sampling = job.request, job.request.sampling
     if sampling.repetition_penalty not in (None, 1.0):
         seen = torch.tensor(job.tokens, device=row.device)
         values = row[seen]
         row[seen] = torch.where(values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and generated_count:
+    if (sampling.presence_penalty or sampling.frequency_penalty) and job.generated_count:
         generated, counts = torch.tensor(job.tokens[request.prompt_length :], device=row.device).unique(
             return_counts=True
         )
         row[generated] -= (sampling.presence_penalty or 0.0) + (sampling.frequency_penalty or 0.0) * counts
     if sampling.logit_bias:
         row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
-    if generated_count < request.stopping.min_tokens and job.ending_ids:
+    if job.generated_count < request.stopping.min_tokens and job.ending_ids:
         row[list(job.ending_ids)] = -torch.inf
 
 

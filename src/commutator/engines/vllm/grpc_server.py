@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from commutator.engines.kv_feed import KvFeed
 from commutator.engines.resume import PromptEngine
 from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import ServerEngine, when_up
+from commutator.engines.servers.server import ServerEngine, cut_short, key_refused, unreadable, when_up
 from commutator.engines.spec import ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.vllm.messages import ABORTED, LENGTH, MESSAGES, SERVING
 from commutator.engines.vllm.options import nucleus
@@ -140,7 +140,7 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
                 yield output
                 if output.finish_reason:
                     return
-            raise engine_lost("The engine's stream ended before the answer did.")
+            raise cut_short()
         except grpc.aio.AioRpcError as error:
             await self.fail(_meaning_of(error))
         except RequestError as error:
@@ -195,7 +195,7 @@ def _decode(name: str, message: bytes) -> Any:
     try:
         return MESSAGES[name].FromString(message)
     except DecodeError as error:
-        raise RequestError(Fault.INTERNAL, f"The engine sent a message that cannot be read: {error}") from None
+        raise unreadable(error) from None
 
 
 def _as_output(message: Any, alternatives: int | None) -> TokenOutput:
@@ -226,7 +226,5 @@ def _meaning_of(error: Any) -> RequestError:
         case "UNIMPLEMENTED":
             return RequestError(Fault.NOT_FOUND, "It lacks vLLM's services. Start it with `vllm-rs serve --grpc-port`.")
         case "UNAUTHENTICATED":
-            return RequestError(
-                Fault.INTERNAL, f"The engine refused this worker. Set {ENGINE_KEY_VARIABLE} to its key."
-            )
+            return key_refused()
     return RequestError(Fault.INTERNAL, f"vLLM failed on this request: {details}")

@@ -6,7 +6,6 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 # Each field is a number, a name and a type. `[]` marks a repeated one. All others are sent whenever they are set.
 _MESSAGES = {
-    "Empty": "",
     "TokenIds": "1 ids uint32[]",
     "Bias": "1 key uint32, 2 value float",
     "Sampling": "2 top_k uint32, 3 top_p float, 4 min_p float, 5 seed int64",

@@ -3,6 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from commutator.frontend.formats.reply import STATUS, Block, BlockReply, typed_event
@@ -131,7 +132,7 @@ def _as_messages(message: _Message) -> list[dict[str, Any]]:
     for block in message.content:
         if block.type == "tool_result":
             content = _content(
-                block.content if isinstance(block.content, list) else [_Block("text", str(block.content or ""))]
+                block.content if isinstance(block.content, list) else [_Block("text", _as_text(block.content))]
             )
             if block.is_error and isinstance(content, str):
                 content = f"Error: {content}"
@@ -236,3 +237,7 @@ def _usage(usage: Usage) -> dict[str, int]:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
     }
+
+
+def _as_text(content: Any) -> str:
+    return content if isinstance(content, str) else msgspec.json.encode(content).decode() if content else ""

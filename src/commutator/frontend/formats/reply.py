@@ -99,8 +99,8 @@ class BlockReply(Reply):
             self._logprobs = []
         for call in extra.get("tool_calls") or ():
             function = call.get("function") or {}
-            if call.get("index", 0) != self._call_index or call.get("id") not in (None, "", self.blocks[-1].id):
-                self._call_index = call.get("index", 0)
+            if (call.get("index") or 0) != self._call_index or call.get("id") not in (None, "", self.blocks[-1].id):
+                self._call_index = call.get("index") or 0
                 events += self._open(Block("call", call.get("id") or new_id("call_"), function.get("name") or ""))
             events += self._write("call", function.get("arguments") or "")
         if delta.finish_reason:

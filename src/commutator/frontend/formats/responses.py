@@ -126,9 +126,12 @@ def _as_messages(items: list[_Item]) -> list[dict[str, Any]]:
                 function = {"name": item.name, "arguments": item.arguments}
                 last.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
             else:
-                last["content" if item.type == "message" else "reasoning_content"] = _content(
-                    item.content or item.summary
+                name, text = (
+                    "content" if item.type == "message" else "reasoning_content",
+                    _content(item.content or item.summary),
                 )
+                earlier = last.get(name)
+                last[name] = f"{earlier}\n{text}" if earlier and isinstance(text, str) else text
     return messages
 
 

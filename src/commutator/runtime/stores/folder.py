@@ -107,11 +107,11 @@ class FileStore(Store):
             await asyncio.sleep(POLL_S if previous else _EMPTY_POLL_S)
 
     def _write(self, name: str, content: bytes) -> None:
-        self._files[name] = content
         if self._lease is None:
             self._lease = _Lease(self._directory)
             self._repairer = asyncio.create_task(self._repair_forever())
         self._repair()
+        self._files[name] = content
         self._lease.write(name, content)
 
     def _repair(self) -> None:

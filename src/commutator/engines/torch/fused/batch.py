@@ -74,8 +74,3 @@ def pack(
 def packed_length(rows: int, blocks_each: int) -> int:
     """The most that a batch which only decodes can take."""
     return _PARTS * _aligned(rows) + rows * blocks_each + 1
-
-
-def to_device(values: Tensor, device: torch.device) -> Tensor:
-    """Without waiting for the step that is running."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from commutator.engines.torch.attention import KvCache
+from commutator.engines.torch.attention import KvCache, Span
+from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.fused.attention import attend, prefill_tile_tokens
-from commutator.engines.torch.fused.batch import Batch, pack, packed_length, to_device
-from commutator.engines.torch.fused.pointwise import add_and_norm, gated, rotate_and_store
+from commutator.engines.torch.fused.batch import Batch, pack, packed_length
+from commutator.engines.torch.fused.pointwise import add_and_norm, add_noise, gated, rotate_and_store
 from commutator.engines.torch.model import Piece, place_embeddings
 
 _Linear = tuple[Tensor, Tensor | None]
@@ -83,6 +84,16 @@ class FusedModel:
         self._angles = torch.cat(halves, dim=1)
         # By the rows that each has, smallest first.
         self._graphs: dict[int, tuple[Batch, Callable[[], Tensor]]] = {}
+
+    @torch.inference_mode()
+    def warm_up(self, max_sequences: int, *, graphs: bool) -> None:
+        """Compiles the kernels now, and not in the first request. Call it before the cache holds anything."""
+        blocks = list(range(-(-2 // self.cache.block_size)))
+        for count in (2, 1):
+            logits = self.forward([Piece(Span(0, count, blocks), [0] * count, True)])
+        add_noise(logits.float(), torch.zeros(1, dtype=torch.long, device=logits.device))
+        if graphs:
+            self.capture(max_sequences, CudaGraphs())
 
     @torch.inference_mode()
     def capture(self, max_sequences: int, capture: Capture) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from commutator.engines.batching import Job, Sample
 from commutator.engines.torch.attention import Span
-from commutator.engines.torch.fused.batch import to_device
+from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.fused.model import FusedModel
 from commutator.engines.torch.fused.sampler import Choices, choose, needs_its_past
 from commutator.engines.torch.grammar import Grammars

@@ -1,14 +1,15 @@
 """Logits to tokens for a whole batch at once, with no wait for the device."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from commutator.engines.batching import Job, Sample
-from commutator.engines.torch.fused.batch import to_device
+from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.fused.pointwise import add_noise
-from commutator.engines.torch.sampler import GREEDY_BELOW, noise_seed, penalize
+from commutator.engines.torch.sampler import GREEDY_BELOW, noise_seed
 from commutator.protocol.messages import Logprobs, Sampling
 
 
@@ -45,12 +46,10 @@ class Choices:
 def choose(logits: Tensor, jobs: list[Job], positions: list[int]) -> Choices:
     """`positions` are those of the tokens to choose."""
     device, scores = logits.device, logits.to(torch.float32, copy=True)
-    for row, (job, position) in enumerate(zip(jobs, positions, strict=True)):
-        generated = position - job.request.prompt_length
-        if needs_its_past(job) or job.request.sampling.logit_bias or generated < job.request.stopping.min_tokens:
-            penalize(scores[row], job, generated)
-            if job.grammar:
-                job.grammar.mask(scores[row])
+    _penalize(scores, jobs, positions)
+    for row, job in enumerate(jobs):
+        if job.grammar:
+            job.grammar.mask(scores[row])
     options = [job.request.sampling for job in jobs]
     heats = [1.0 if one.temperature is None else one.temperature for one in options]
     if any(draws := [heat >= GREEDY_BELOW for heat in heats]):
@@ -72,6 +71,31 @@ def choose(logits: Tensor, jobs: list[Job], positions: list[int]) -> Choices:
         copied = torch.Event(device)
         copied.record()
     return Choices(token_ids, copies, copied)
+
+
+def _penalize(scores: Tensor, jobs: list[Job], positions: list[int]) -> None:
+    """Gathered on the host, so that the device is told once for the batch and asked nothing."""
+    flat, width, device = scores.view(-1), scores.shape[1], scores.device
+    seen, factors, added = [], [], {}
+    for row, (job, position) in enumerate(zip(jobs, positions, strict=True)):
+        request, sampling = job.request, job.request.sampling
+        if (factor := sampling.repetition_penalty or 1.0) != 1.0:
+            seen.append(torch.frombuffer(job.tokens[:], dtype=torch.int32).long() + row * width)
+            factors.append(torch.full(seen[-1].shape, factor))
+        own = dict(sampling.logit_bias or {})
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in Counter(job.tokens[request.prompt_length :]).items():
+                penalty = (sampling.presence_penalty or 0.0) + (sampling.frequency_penalty or 0.0) * count
+                own[token] = own.get(token, 0.0) - penalty
+        if position - request.prompt_length < request.stopping.min_tokens:
+            own |= dict.fromkeys(job.ending_ids, -torch.inf)
+        added |= {row * width + token: value for token, value in own.items()}
+    if seen:
+        places, by = (to_device(torch.cat(parts), device) for parts in (seen, factors))
+        values = flat[places]
+        flat[places] = torch.where(values > 0, values / by, values * by)
+    if added:
+        flat[to_device(torch.tensor(list(added)), device)] += to_device(torch.tensor(list(added.values())), device)
 
 
 def truncate(scores: Tensor, options: list[Sampling]) -> None:

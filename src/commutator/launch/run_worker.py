@@ -1,0 +1,31 @@
+"""`in=dyn://…`: a command that only serves its engine. It imports no frontend, and so starts sooner."""
+
+import asyncio
+import logging
+
+from commutator.launch.config import LaunchConfig, LocalEngine
+from commutator.launch.process import Signals, run_together
+from commutator.launch.workers import LocalWorkers
+from commutator.runtime.discovery import make_store
+from commutator.runtime.network import cluster_secret
+from commutator.runtime.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+def run_worker(config: LaunchConfig) -> int:
+    """Returns the exit status."""
+    assert isinstance(config.output, LocalEngine)
+    signals, store, secret = Signals(), make_store(config.discovery), cluster_secret()
+    workers = LocalWorkers(config, config.output, signals)
+
+    async def announce() -> None:
+        await workers.ready.wait()
+        log.info("Ready: %s is served at %s", workers.model_name, workers.endpoint)
+        await asyncio.Event().wait()
+
+    async def serve() -> int | None:
+        async with Runtime(store, lambda: workers.listening, secret, config.timeouts.stuck_s) as runtime:
+            return await run_together(workers.run(runtime), announce())
+
+    return signals.run(serve()) or 0
