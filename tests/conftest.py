@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,6 +16,9 @@ settings.load_profile("seeded")
 # Tests must never join a cluster that the developer's shell points at.
 for name in [name for name in os.environ if name.startswith(("ETCD_", "NATS_", "COMMUTATOR_"))]:
     del os.environ[name]
+# Triton reads this when it is first imported, which any test that loads a model may cause.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_addoption(parser):

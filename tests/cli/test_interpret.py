@@ -74,5 +74,6 @@ def test_contradictions_are_refused(line, message):
 
 
 def test_the_command_imports_neither_torch_nor_transformers():
-    code = "import sys, commutator.cli.main, commutator.launch.run; print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
+    code = "import sys, commutator.cli.main, commutator.launch.run; "
+    code += "print({'torch', 'transformers', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

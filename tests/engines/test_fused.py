@@ -4,36 +4,36 @@ import asyncio
 import json
 import os
 import random
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
+from triton.runtime.interpreter import GridExecutor
 
-ON_GPU = torch.cuda.is_available()
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
-
-from commutator.engines.registry import load_engine  # noqa: E402
-from commutator.engines.torch import sampler as plain_sampler  # noqa: E402
-from commutator.engines.torch.attention import CacheShape, KvCache, PagedBatch, Span  # noqa: E402
-from commutator.engines.torch.fused import attention, sampler  # noqa: E402
-from commutator.engines.torch.fused.batch import Batch, pack  # noqa: E402
-from commutator.engines.torch.model import Piece  # noqa: E402
-from commutator.protocol.errors import SetupError  # noqa: E402
-from commutator.protocol.messages import Sampling  # noqa: E402
-from commutator.router.split import SplitMode  # noqa: E402
-from tests.support.engines import outputs_of, request_for, spec_for, started, tokens_of  # noqa: E402
-from tests.support.models import write_random_model  # noqa: E402
-from tests.support.oracle import greedy_by_transformers, reference_model  # noqa: E402
-from tests.support.stack import open_stack  # noqa: E402
-from tests.support.waiting import until  # noqa: E402
+from commutator.engines.registry import load_engine
+from commutator.engines.torch import sampler as plain_sampler
+from commutator.engines.torch.attention import CacheShape, KvCache, PagedBatch, Span
+from commutator.engines.torch.fused import attention, sampler
+from commutator.engines.torch.fused.batch import Batch, pack
+from commutator.engines.torch.model import Piece
+from commutator.protocol.errors import SetupError
+from commutator.protocol.messages import Sampling
+from commutator.router.split import SplitMode
+from tests.support.engines import outputs_of, request_for, spec_for, started, tokens_of
+from tests.support.models import write_random_model
+from tests.support.oracle import greedy_by_transformers, reference_model
+from tests.support.stack import open_stack
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::RuntimeWarning")
 
+ON_GPU = not os.environ.get("TRITON_INTERPRET")
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 # The interpreter cannot multiply matrices in bfloat16.
 HALF = torch.bfloat16 if ON_GPU else torch.float16
+INTERPRETER = threading.Lock()
 TRITON = ("--kernels", "triton", "--max-sequences", 4)
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
@@ -50,10 +50,17 @@ FAMILIES = {
 
 
 @pytest.fixture(autouse=True)
-def fewer_programs(monkeypatch):
-    """The interpreter takes milliseconds for each."""
+def tamed_interpreter(monkeypatch):
+    """It takes milliseconds for each program, and patches Triton for all threads while it runs one kernel."""
+    run = GridExecutor.__call__
+
+    def one_at_a_time(*arguments, **options):
+        with INTERPRETER:
+            return run(*arguments, **options)
+
     if not ON_GPU:
         monkeypatch.setattr(attention, "_PROGRAMS", 4)
+        monkeypatch.setattr(GridExecutor, "__call__", one_at_a_time)
 
 
 @pytest.fixture(scope="module")

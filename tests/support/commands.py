@@ -74,7 +74,8 @@ class Command:
 
 def environment_in(folder):
     """The default discovery folder, but not the one that the developer's own servers use."""
-    return {**os.environ, "TMPDIR": str(folder), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return {**inherited, "TMPDIR": str(folder), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
 
 
 def free_ports(count):

@@ -76,7 +76,8 @@ def choose(logits: Tensor, jobs: list[Job], positions: list[int]) -> Choices:
 def _penalize(scores: Tensor, jobs: list[Job], positions: list[int]) -> None:
     """Gathered on the host, so that the device is told once for the batch and asked nothing."""
     flat, width, device = scores.view(-1), scores.shape[1], scores.device
-    seen, factors, added = [], [], {}
+    seen, factors = [], []
+    added: dict[int, float] = {}
     for row, (job, position) in enumerate(zip(jobs, positions, strict=True)):
         request, sampling = job.request, job.request.sampling
         if (factor := sampling.repetition_penalty or 1.0) != 1.0:
