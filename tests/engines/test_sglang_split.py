@@ -1,0 +1,55 @@
+"""Against a stand-in that, like SGLang, answers only when both halves of a request have come to one room."""
+
+import asyncio
+import json
+import tempfile
+from collections import defaultdict
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from commutator.engines.sglang import Sglang
+from tests.support.engines import spec_for
+
+BOOTSTRAP_PORT = 8998
+
+
+@asynccontextmanager
+async def half(role, rooms, bodies):
+    async def info(_):
+        return web.json_response(
+            {"max_req_input_len": 512, "disaggregation_mode": role, "disaggregation_bootstrap_port": BOOTSTRAP_PORT}
+        )
+
+    async def generate(request):
+        bodies.append(body := await request.json())
+        await rooms[body["bootstrap_room"]].wait()
+        failed = role == "decode" and len(bodies) == 1
+        reason = {"type": "abort", "status_code": 500, "message": "No KV came."} if failed else {"type": "length"}
+        event = {"output_ids": [] if failed else [ord("x")], "meta_info": {"finish_reason": reason, "cached_tokens": 0}}
+        return web.Response(text=f"data: {json.dumps(event)}\n\n", content_type="text/event-stream")
+
+    app = web.Application()
+    app.add_routes([web.post("/generate", generate), web.get("/{other}", info)])
+    await (runner := web.AppRunner(app, shutdown_timeout=0.1)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        yield Sglang(f"http://127.0.0.1:{runner.addresses[0][1]}", None, None, tempfile.TemporaryDirectory())
+    finally:
+        await runner.cleanup()
+
+
+async def test_both_halves_meet_and_a_failed_transfer_is_tried_in_a_new_room(stack, tiny):
+    rooms, prefilled, decoded = defaultdict(lambda: asyncio.Barrier(2)), [], []
+    async with half("prefill", rooms, prefilled) as prefill, half("decode", rooms, decoded) as decode:
+        workers = [
+            await stack.add_worker(spec_for("sglang", tiny, role=role), engine)
+            for role, engine in (("decode", decode), ("prefill", prefill))
+        ]
+        assert (await stack.chat(max_tokens=1)).choices[0].message.content == "x"
+        assert len(rooms) == 2
+        for one, other in zip(prefilled, decoded, strict=True):
+            assert (one["input_ids"], one["bootstrap_room"]) == (other["input_ids"], other["bootstrap_room"])
+            assert (other["bootstrap_host"], other["bootstrap_port"]) == ("127.0.0.1", BOOTSTRAP_PORT)
+        assert await stack.activities[workers[0]].probe(10) is None
+        assert len(decoded) == 2
