@@ -1,6 +1,9 @@
 """Against the real Dynamo, and under Beam's handler for it."""
 
+import os
+import signal
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,11 @@ def test_beams_own_handler_completes_a_pipeline_on_vllm():
     python = PEERS / "vllm" / "bin" / "python"
     with tempfile.TemporaryDirectory() as folder, programs_in(Path(folder), python, **VLLM_ENVIRONMENT) as programs:
         pipeline = programs.start("beam_on_dynamo.py", SMOLLM)
-        assert pipeline.process.wait(1000) == 0, pipeline.log
+        try:
+            assert pipeline.process.wait(1000) == 0, pipeline.log
+        finally:
+            # Beam leaves its servers running. They are in the process group that we made for it.
+            with suppress(ProcessLookupError):
+                os.killpg(pipeline.process.pid, signal.SIGKILL)
         assert "ANSWER The capital of France is Paris" in pipeline.log
         assert "ANSWER One, two, three, four" in pipeline.log
