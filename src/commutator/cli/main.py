@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -36,6 +37,9 @@ def _choose_command(arguments: list[str]) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Models' names and text may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
     command = _choose_command(arguments)
     try:
         set_up_process()

@@ -1,7 +1,6 @@
 """`in=text` and `in=stdin`."""
 
 import asyncio
-import io
 import logging
 import re
 import sys
@@ -71,8 +70,6 @@ class _Printer(Sink):
         self.pieces: list[str] = []
         self._reasoned = False
         self._on_terminal = sys.stdout.isatty()
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")
 
     def put(self, delta: Delta) -> bool:
         self.pieces.append(delta.text)
