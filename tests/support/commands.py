@@ -4,6 +4,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Command:
     def __init__(self, arguments, log, environment, prefix=(), program=COMMUTATOR):
         self._log = log
         self._client = None
+        self._lock = threading.Lock()
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*map(str, (*prefix, program, *arguments))],
@@ -47,9 +49,10 @@ class Command:
 
     @property
     def client(self):
-        if self._client is None:
-            http = httpx2.Client(trust_env=False, timeout=120)
-            self._client = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0, http_client=http)
+        with self._lock:
+            if self._client is None:
+                http = httpx2.Client(trust_env=False, timeout=120)
+                self._client = openai.OpenAI(base_url=self.url, api_key="none", max_retries=0, http_client=http)
         return self._client
 
     def models(self):

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any
 
 import msgspec
@@ -58,6 +58,8 @@ class MistralRs(TextEngine):
             # A Rust panic is no Exception.
             raise SetupError(f"mistral.rs did not start: {error}") from error
         self.limits = EngineLimits(max_requests=options["max_seqs"])
+        # Its runner refuses a second caller while one is handing over a request.
+        self._sending = Lock()
         # Its streams block, so each one that runs has a thread.
         self._threads = ThreadPoolExecutor(options["max_seqs"], thread_name_prefix="mistralrs")
 
@@ -94,8 +96,10 @@ class MistralRs(TextEngine):
         started = False
         try:
             if not abandoned.is_set():
+                with self._sending:
+                    stream = self._runner.send_chat_completion_request(ChatCompletionRequest(**options))
                 # Dropping the stream cancels the request.
-                for chunk in self._runner.send_chat_completion_request(ChatCompletionRequest(**options)):
+                for chunk in stream:
                     started = True
                     if abandoned.is_set():
                         return
