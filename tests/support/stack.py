@@ -43,7 +43,7 @@ class Stack:
         activity = Activity(engine, spec, encoder=load_encoder(spec))
 
         def count():
-            return self.catalog.workers_of(spec.model_name) + self.catalog.helpers.count(spec.model_name)
+            return self.catalog.workers_and_helpers_of(spec.model_name)
 
         before = count()
 

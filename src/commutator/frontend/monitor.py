@@ -46,7 +46,7 @@ class Monitor:
             observer.totals(),
             list(observer.decisions),
             dict(catalog.helpers.outcomes),
-            {name: catalog.workers_of(name) + catalog.helpers.count(name) for name in catalog.models},
+            {name: catalog.workers_and_helpers_of(name) for name in catalog.models},
             {key: planner.desired for key, planner in self._planners.items() if planner.desired is not None},
         )
 

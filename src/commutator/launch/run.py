@@ -135,7 +135,5 @@ class Launch:
 async def _own_model(catalog: Catalog, workers: LocalWorkers) -> str:
     await workers.ready.wait()
     name = workers.model_name
-    await catalog.wait_until(
-        lambda: name in catalog.models and catalog.workers_of(name) + catalog.helpers.count(name) >= workers.count
-    )
+    await catalog.wait_until(lambda: name in catalog.models and catalog.workers_and_helpers_of(name) >= workers.count)
     return name

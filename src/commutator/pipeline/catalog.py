@@ -125,6 +125,9 @@ class Catalog:
     def workers_of(self, name: str) -> int:
         return sum(offer.pool.size for offer in self.models.get(name, ()))
 
+    def workers_and_helpers_of(self, name: str) -> int:
+        return self.workers_of(name) + self.helpers.count(name)
+
     def pools_of(self, name: str) -> tuple[list[WorkerPool], list[WorkerPool]]:
         """Those that answer, and those that prefill."""
         prefill = [pool.workers for pool in self.helpers.prefill.values() if pool.workers.name == name]
