@@ -1,0 +1,120 @@
+"""Weights as a file holds them. They are read a few rows at a time, so that a model is never in memory twice."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+# Bounds the temporary copies that are made while weights are read.
+_VALUES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A value is `scale * (code - zero) - minimum`. Each `group` of columns in a row shares a scale and a minimum."""
+
+    bits: int
+    zero: int
+    group: int = 32
+    has_minimums: bool = False
+
+
+INT8 = Quantization(8, 128)
+# Twice the value of each 4-bit float is a whole number from -12 to 12.
+MXFP4 = Quantization(5, 12)
+_MXFP4_CODES = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]).add(MXFP4.zero).to(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Some rows of a matrix. `codes` has a byte for each value, and the others a float16 for each group."""
+
+    format: Quantization
+    codes: Tensor
+    scales: Tensor
+    minimums: Tensor | None = None
+
+    def widen(self) -> Tensor:
+        groups = self.codes.unflatten(1, (-1, self.format.group)).float()
+        values = (groups - self.format.zero) * self.scales.float()[..., None]
+        return (values if self.minimums is None else values - self.minimums.float()[..., None]).flatten(1)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        minimums = None if self.minimums is None else self.minimums[rows]
+        return Quantized(self.format, self.codes[rows], self.scales[rows], minimums)
+
+
+Format = torch.dtype | Quantization
+Rows = Tensor | Quantized
+
+
+def widen(rows: Rows) -> Tensor:
+    return rows.widen() if isinstance(rows, Quantized) else rows.float()
+
+
+def from_mxfp4(floats: Tensor, exponents: Tensor) -> Quantized:
+    """`floats` has a byte for each 4-bit float, and `exponents` one for each 32 of them, biased by 127."""
+    return Quantized(MXFP4, _MXFP4_CODES[floats.long()], torch.exp2(exponents.float() - 128).half())
+
+
+def _to_int8(rows: Rows) -> Quantized:
+    """The same rounding as GGUF's Q8_0."""
+    groups = widen(rows).unflatten(1, (-1, INT8.group))
+    scales = groups.abs().amax(2) / 127
+    codes = (groups / scales[..., None]).nan_to_num_(0.0).round_().add_(INT8.zero).to(torch.uint8)
+    return Quantized(INT8, codes.flatten(1), scales.half())
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, taken as a matrix whose columns are its last dimension. A vector is one row."""
+
+    shape: tuple[int, ...]
+    format: Format
+    # Gives the rows from the first argument up to the second.
+    read: Callable[[int, int], Rows]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def bytes(self) -> int:
+        """What it takes in memory."""
+        form, values = self.format, math.prod(self.shape)
+        if isinstance(form, Quantization):
+            return values * form.bits // 8 + 2 * (1 + form.has_minimums) * values // form.group
+        return values * form.itemsize
+
+    def whole(self) -> Tensor:
+        return widen(self.read(0, self.rows)).view(self.shape)
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Rows]]:
+        """Runs of rows, each with the number of its first row, which is a multiple of `multiple`."""
+        step = max(1, _VALUES_AT_ONCE // (self.columns * multiple)) * multiple
+        for start in range(0, self.rows, step):
+            yield start, self.read(start, min(start + step, self.rows))
+
+    def between(self, first: int, last: int) -> "Stored":
+        return Stored((last - first, self.columns), self.format, lambda a, b: self.read(first + a, first + b))
+
+    def as_format(self, wanted: Format) -> "Stored":
+        """`wanted` is a dtype or INT8."""
+        if wanted == self.format:
+            return self
+
+        def read(start: int, end: int) -> Rows:
+            rows = self.read(start, end)
+            return _to_int8(rows) if isinstance(wanted, Quantization) else widen(rows).to(wanted)
+
+        return replace(self, format=wanted, read=read)
+
+
+# By the names that the tensors have in a transformers checkpoint.
+Checkpoint = dict[str, Stored]
