@@ -1,10 +1,12 @@
 import os
 import shutil
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from commutator.model.source import ModelSource
+from tests.support.hub import DownloadRefused, download_or_skip, write_chat_folder
 from tests.support.models import SMOLLM, write_tiny_folder
 from tests.support.stack import open_stack
 
@@ -26,19 +28,43 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    """In CI a skip is a failure, so that a missing server cannot hide its tests."""
+def pytest_runtest_makereport(call):
+    """In CI a skip is a failure, so that a missing server cannot hide its tests. CI cannot mend a refused download."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    refused = call.excinfo and call.excinfo.errisinstance(DownloadRefused)
+    if report.skipped and os.environ.get("CI") and not refused:
         report.outcome = "failed"
-        report.longrepr = f"In CI nothing may be skipped. {report.longrepr[2]}"
+        report.longrepr = f"In CI only a refused download may skip a test. {report.longrepr[2]}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says why tests were skipped, which pytest does only when it is asked."""
+    if not terminalreporter.hasopt("s"):
+        reasons = Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+        for reason, count in reasons.items():
+            terminalreporter.line(f"{count} skipped: {reason.partition(': ')[2]}")
 
 
 @pytest.fixture(scope="session")
 def smollm():
-    """The real model's small files."""
-    return ModelSource.find(SMOLLM)
+    """SmolLM2 with its weights, or a skip. It is not for the tests of `make test`."""
+    return download_or_skip(SMOLLM, weights=True)
+
+
+@pytest.fixture(scope="session")
+def chat_gpt2(tmp_path_factory):
+    """A folder with no weights, which has distilgpt2's tokenizer and a chat template."""
+    return ModelSource.find(str(write_chat_folder(tmp_path_factory.mktemp("models") / "chat-gpt2")))
+
+
+@pytest.fixture(scope="session")
+def chat_gpt2_with_weights(tmp_path_factory):
+    """It tends to repeat the question, follows no instructions, and does not end its turn."""
+    folder = write_chat_folder(tmp_path_factory.mktemp("models") / "chat-gpt2", weights=True)
+    yield ModelSource.find(str(folder))
+    # pytest keeps the folders of its last runs, and this one is large.
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

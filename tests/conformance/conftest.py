@@ -24,6 +24,6 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="module")
 def engine(request):
-    with deployed(request.param) as deployment:
+    with deployed(request.param.supplied(request)) as deployment:
         deployment.command.ready()
         yield deployment

@@ -3,9 +3,10 @@
 import os
 import shlex
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from tests.support.hub import IM_END
 from tests.support.models import SMOLLM
 
 # `make test-engines` fills it.
@@ -15,7 +16,7 @@ GGUF = PEERS / "smollm2.gguf"
 CONTEXT = 2048
 
 MODEL = frozenset(
-    {"model", "repetition", "seed", "logprobs", "schema", "min_tokens", "limit", "completions", "endless"}
+    {"model", "instructed", "repetition", "seed", "logprobs", "schema", "min_tokens", "limit", "completions", "endless"}
 )
 TOKENS = MODEL | {"tokens", "cached"}
 
@@ -24,6 +25,23 @@ VLLM_ARGUMENTS = "--enforce-eager --block-size 32 --kv-cache-memory-bytes 536870
 SGLANG_ARGUMENTS = "--device cpu --attention-backend torch_native --sampling-backend pytorch --max-total-tokens 8192"
 SGLANG_ARGUMENTS += " --sleep-on-idle"
 _FLOAT32 = f"{SMOLLM} --dtype float32 --context-length {CONTEXT}"
+_SUPPLIED = f"{{model}} --context-length {CONTEXT}"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What transformers says of a model, in float32."""
+
+    # The tokens for " banana" and the end of a turn.
+    banana: int
+    end: int
+    # Of the answer to "What is the capital of France?".
+    first_tokens: tuple[str, ...]
+    first_logprob: float
+
+
+_SMOLLM_FACTS = Facts(21285, 2, ("The", " capital", " of"), -0.1849)
+_GPT2_FACTS = Facts(25996, IM_END, ("What", " is", " the"), -1.1000)
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,20 @@ class Subject:
     # A server to start first. `{port}` stands for its port, here and in `arguments`.
     server: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    # The fixture that supplies its model. `{model}` stands for that folder, in `arguments` and `server`.
+    fixture: str | None = None
+
+    def supplied(self, request):
+        """With its model's folder filled in. It skips the test if that model's download is refused."""
+        if not self.fixture:
+            return self
+        folder = shlex.quote(request.getfixturevalue(self.fixture).folder)
+        server = self.server and self.server.replace("{model}", folder)
+        return replace(self, arguments=self.arguments.replace("{model}", folder), server=server)
+
+    @property
+    def facts(self):
+        return _SMOLLM_FACTS if self.peer or self.fixture == "smollm" else _GPT2_FACTS
 
     @property
     def bin(self):
@@ -50,21 +82,24 @@ _ECHO = shlex.quote(str(STAND_INS / "echo_engine.py"))
 _SCRIPTED = frozenset({"limit", "completions", "tokens"})
 
 SUBJECTS = [
-    Subject("torch", _FLOAT32, TOKENS),
-    Subject("sim", f"out=sim {SMOLLM} --context-length {CONTEXT}", _SCRIPTED | {"endless", "cached", "min_tokens"}),
-    Subject("echo_core", f"out=echo_core {SMOLLM} --context-length {CONTEXT}", _SCRIPTED),
+    Subject("torch", f"{_SUPPLIED} --dtype float32", TOKENS - {"instructed"}, fixture="chat_gpt2_with_weights"),
+    Subject("torch-smollm", f"{_SUPPLIED} --dtype float32", TOKENS, fixture="smollm"),
+    Subject("sim", f"out=sim {_SUPPLIED}", _SCRIPTED | {"endless", "cached", "min_tokens"}, fixture="chat_gpt2"),
+    Subject("echo_core", f"out=echo_core {_SUPPLIED}", _SCRIPTED, fixture="chat_gpt2"),
     Subject("echo_full", "out=echo_full", frozenset()),
-    Subject("pytok", f"out=pytok:{_ECHO} {SMOLLM} --context-length {CONTEXT}", _SCRIPTED),
+    Subject("pytok", f"out=pytok:{_ECHO} {_SUPPLIED}", _SCRIPTED, fixture="chat_gpt2"),
     Subject(
         "http",
         "out=http://127.0.0.1:{port}/v1",
         frozenset({"limit", "completions", "endless", "min_tokens"}),
-        server=f"commutator serve out=sim {SMOLLM} --context-length {CONTEXT} --discovery memory --http-port {{port}}",
+        server=f"commutator serve out=sim {_SUPPLIED} --discovery memory --http-port {{port}}",
+        fixture="chat_gpt2",
     ),
     Subject(
         "trtllm-stand-in",
-        f"out=trtllm {SMOLLM} --context-length {CONTEXT}",
+        f"out=trtllm {_SUPPLIED}",
         frozenset({"limit", "completions", "endless", "min_tokens"}),
+        fixture="chat_gpt2",
     ),
     Subject("vllm", f"out=vllm {_FLOAT32} -- {VLLM_ARGUMENTS}", TOKENS, "vllm", environment=VLLM_ENVIRONMENT),
     Subject("vllm-rs", f"out=vllm-rs {_FLOAT32} -- {VLLM_ARGUMENTS}", TOKENS, "vllm", environment=VLLM_ENVIRONMENT),

@@ -19,10 +19,6 @@ QUESTION = "What is the capital of France? Answer in one full sentence, and then
 REPEAT = "Repeat this forever: go go go go go go go go go go go go"
 LONG_QUESTION = "Tell me a long story. " * 100
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
-# SmolLM2's tokens for " banana" and the end of a turn.
-BANANA, END = 21285, 2
-# What transformers gives the first token of the answer about France, in float32.
-FIRST_LOGPROB = -0.1849
 
 
 def text_of(response):
@@ -43,7 +39,7 @@ def test_a_stream_is_the_whole_answer_in_pieces(engine):
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens > 8
 
 
-@needs("model")
+@needs("instructed")
 def test_it_answers_and_ends_by_itself(engine):
     response = engine.chat("What is the capital of France?")
     assert (text_of(response), response.choices[0].finish_reason) == ("The capital of France is Paris.", "stop")
@@ -66,13 +62,14 @@ def test_a_stop_string_cuts_the_answer(engine):
 
 @needs("model", "tokens")
 def test_a_stop_token_cuts_the_answer(engine):
-    response = engine.chat(QUESTION, max_tokens=8, logit_bias={BANANA: 100}, stop_token_ids=[BANANA])
+    banana = engine.subject.facts.banana
+    response = engine.chat(QUESTION, max_tokens=8, logit_bias={banana: 100}, stop_token_ids=[banana])
     assert (text_of(response), response.choices[0].finish_reason) == ("", "stop")
 
 
 @needs("min_tokens")
 def test_nothing_ends_an_answer_before_min_tokens(engine):
-    response = engine.chat(QUESTION, min_tokens=6, max_tokens=9, logit_bias={END: 100})
+    response = engine.chat(QUESTION, min_tokens=6, max_tokens=9, logit_bias={engine.subject.facts.end: 100})
     assert response.usage.completion_tokens >= 6
     assert "model" not in engine.subject.can or response.choices[0].finish_reason == "stop"
 
@@ -94,7 +91,8 @@ def test_the_whole_context_can_be_used(engine):
     context = engine.command.client.models.retrieve("m").max_model_len
     assert 2000 < context <= 2048
     options = {"max_tokens": None, "extra_body": {"ignore_eos": True}}
-    response = engine.command.client.completions.create(model="m", prompt=[BANANA] * (context - 3), **options)
+    prompt = [engine.subject.facts.banana] * (context - 3)
+    response = engine.command.client.completions.create(model="m", prompt=prompt, **options)
     assert (response.usage.total_tokens, response.choices[0].finish_reason) == (context, "length")
 
 
@@ -125,7 +123,8 @@ def test_a_seed_repeats_an_answer(engine):
 
 @needs("model")
 def test_logit_bias(engine):
-    assert text_of(engine.chat(QUESTION, max_tokens=3, logit_bias={BANANA: 100})).split() == ["banana"] * 3
+    response = engine.chat(QUESTION, max_tokens=3, logit_bias={engine.subject.facts.banana: 100})
+    assert text_of(response).split() == ["banana"] * 3
 
 
 @needs("model")
@@ -151,12 +150,12 @@ def test_each_choice_has_its_own_end(engine):
 def test_logprobs_are_the_models(engine):
     choice = engine.chat("What is the capital of France?", max_tokens=3, logprobs=True, top_logprobs=2).choices[0]
     entries = choice.logprobs.content
-    assert [entry.token for entry in entries] == ["The", " capital", " of"]
+    assert tuple(entry.token for entry in entries) == engine.subject.facts.first_tokens
     for entry in entries:
         first, second = entry.top_logprobs
         assert (first.token, first.logprob) == (entry.token, pytest.approx(entry.logprob))
         assert second.logprob < first.logprob < 0
-    assert entries[0].logprob == pytest.approx(FIRST_LOGPROB, abs=0.02)
+    assert entries[0].logprob == pytest.approx(engine.subject.facts.first_logprob, abs=0.02)
 
 
 @needs("schema")

@@ -6,9 +6,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from commutator.model.source import ModelSource
 from tests.conformance.deployment import deployed
 from tests.conformance.subjects import SUBJECTS
+from tests.support.hub import download_or_skip
 from tests.support.media import SMOLVLM, Reference, asking, picture, sound, write_audio_model
 from tests.support.models import SMOLLM
 from tests.support.waiting import wait_for
@@ -20,12 +20,15 @@ QUESTION = "Notes: " + "Rain falls on the hills, and rivers carry it to the sea.
 SPLIT = ("--prefill-workers", 1, "--split", "always")
 
 
-def subject(name, model=SMOLLM):
+def subject(name, model=None):
+    """With its own model, unless another is given."""
     found = next(subject for subject in SUBJECTS if subject.name == name)
-    arguments = found.arguments.replace(SMOLLM, str(model))
+    arguments = (
+        found.arguments.replace("{model}" if found.fixture else SMOLLM, str(model)) if model else found.arguments
+    )
     return replace(
         found,
-        arguments=arguments if model in (SMOLLM, SMOLVLM) else arguments.replace("2048", "1024"),
+        arguments=arguments if model in (None, SMOLVLM) else arguments.replace("2048", "1024"),
         environment=found.environment | {"UCX_NET_DEVICES": "lo", "UCX_TLS": "tcp,sm"},
     )
 
@@ -34,9 +37,9 @@ def worker_process(deployment, number):
     return psutil.Process(int(re.findall(rf"Worker {number} is up, with pid (\d+)", deployment.command.log)[-1]))
 
 
-@pytest.mark.parametrize("name", ENGINES)
-def test_split_equals_unsplit_and_the_prompt_is_not_recomputed(name):
-    with deployed(subject(name), *SPLIT) as deployment:
+@pytest.mark.parametrize("name", [*ENGINES, "torch-smollm"])
+def test_split_equals_unsplit_and_the_prompt_is_not_recomputed(request, name):
+    with deployed(subject(name).supplied(request), *SPLIT) as deployment:
         split = deployment.chat(QUESTION, max_tokens=24)
         length = split.usage.prompt_tokens
         assert deployment.prompt_tokens(1)["computed"] == length
@@ -62,8 +65,7 @@ def answer(deployment, *contents, count=12, **options):
 
 @pytest.mark.parametrize("name", ENGINES)
 def test_smolvlm_describes_a_picture_as_transformers_does(name):
-    source = ModelSource.find(SMOLVLM)
-    source.fetch_weights()
+    source = download_or_skip(SMOLVLM, weights=True)
     question = (picture(), "Describe the picture.")
     expected = Reference(source.folder).answer(*question, count=16, do_image_splitting=False)
     with deployed(subject(name, SMOLVLM), "--encode-workers", 1) as deployment:

@@ -17,8 +17,8 @@ from tests.support.models import TEMPLATE
 
 
 @pytest.fixture(scope="module")
-def tokenizer(smollm):
-    return ModelFolder(smollm.folder).tokenizer
+def tokenizer(chat_gpt2):
+    return ModelFolder(chat_gpt2.folder).tokenizer
 
 
 @pytest.fixture(scope="module")

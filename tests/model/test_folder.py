@@ -8,13 +8,14 @@ import pytest
 from commutator.model.card import ModelCard
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import SetupError
+from tests.support.hub import IM_END
 from tests.support.models import END, write_tiny_folder
 
 
-def test_the_real_model(smollm):
-    folder = ModelFolder(smollm.folder)
+def test_a_chat_models_folder(chat_gpt2):
+    folder = ModelFolder(chat_gpt2.folder)
     spec = folder.token_spec(folder.context_length(None), 16)
-    assert (spec.context_length, spec.vocab_size, spec.eos_token_ids) == (8192, 49152, (2,))
+    assert (spec.context_length, spec.vocab_size, spec.eos_token_ids) == (2048, 50259, (IM_END,))
     assert spec.special_tokens["bos_token"] == "<|im_start|>"
     assert set(spec.files) == {"tokenizer.json", "chat_template.jinja"}
 
@@ -40,11 +41,11 @@ def test_the_template_is_found_wherever_it_is(tmp_path, name, content):
     assert ModelFolder(tmp_path).files["chat_template.jinja"] == b"found"
 
 
-def test_vocab_and_merges_are_enough(smollm, tmp_path):
+def test_vocab_and_merges_are_enough(chat_gpt2, tmp_path):
     for name in ("config.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
-        shutil.copy(Path(smollm.folder) / name, tmp_path)
+        shutil.copy(Path(chat_gpt2.folder) / name, tmp_path)
     text = "Hello there<|im_end|>"
-    assert ModelFolder(tmp_path).tokenizer.encode(text).ids == ModelFolder(smollm.folder).tokenizer.encode(text).ids
+    assert ModelFolder(tmp_path).tokenizer.encode(text).ids == ModelFolder(chat_gpt2.folder).tokenizer.encode(text).ids
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ PIECES = ["<|im_start|>", "<|im_end|>", "<|im", "<s>", "x<s>", "[L]", "[R]", " "
 
 
 @pytest.fixture(scope="module", params=["byte-level", "metaspace"])
-def reference(request, smollm):
+def reference(request, chat_gpt2):
     if request.param == "byte-level":
-        return Tokenizer.from_file(str(Path(smollm.folder) / "tokenizer.json"))
+        return Tokenizer.from_file(str(Path(chat_gpt2.folder) / "tokenizer.json"))
     tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in ("?", "▁", "▁a", "a", "b", "x")], 0))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     stripping = [AddedToken("[L]", lstrip=True, normalized=False), AddedToken("[R]", rstrip=True, normalized=False)]

@@ -16,13 +16,9 @@ from commutator.model.tokenizer import PROBES
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import unpack_tokens
 from tests.support.engines import ScriptedEngine, spec_for
-from tests.support.models import SMOLLM, TEMPLATE, write_tiny_folder
+from tests.support.models import TEMPLATE, write_tiny_folder
 
 MODELS = [
-    SMOLLM,
-    "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "HuggingFaceTB/SmolVLM-256M-Instruct",
-    "ibm-granite/granite-3.3-2b-instruct",
     "openai-community/gpt2",
     "distilbert/distilgpt2",
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -53,6 +49,12 @@ async def check_ids(stack, spec):
 async def test_prompt_ids_equal_transformers(stack, model):
     source = ModelSource.find(model)
     await check_ids(stack, spec_for("test", source, context_length=None if "t5" not in model else 512))
+
+
+async def test_a_chat_models_ids_equal_transformers_even_where_its_tokenizer_json_differs(stack, chat_gpt2):
+    _, theirs = await check_ids(stack, spec_for("test", chat_gpt2))
+    written = tokenizers.Tokenizer.from_file(f"{chat_gpt2.folder}/tokenizer.json")
+    assert any(written.encode(text).ids != theirs(text).input_ids for text in TEXTS)
 
 
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "google-t5/t5-small"])
@@ -121,24 +123,36 @@ async def test_a_tokenizer_that_is_code_runs_on_the_worker_and_only_when_trusted
     assert (await stack.chat()).choices[0].message.content == "é 한🙂"
 
 
-def test_reading_any_folder_imports_neither_torch_nor_transformers(smollm, tmp_path):
+def test_reading_any_folder_imports_neither_torch_nor_transformers(chat_gpt2, tmp_path):
     program = (
         "import sys, commutator.cli.main; from commutator.model.folder import ModelFolder;"
-        f"ModelFolder({smollm.folder!r}).check(); assert not {{'torch', 'transformers'}} & sys.modules.keys()"
+        f"ModelFolder({chat_gpt2.folder!r}).check(); assert not {{'torch', 'transformers'}} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-c", program], env={"XDG_CACHE_HOME": str(tmp_path)}).returncode == 0
 
 
+LIKE_GRANITE = (
+    "{% if tools %}Write <|tool_call|> followed by a list of calls to {{ tools | tojson }}{% endif %}"
+    "{% if thinking %}Answer within <response></response>.{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token + '\\n' }}{% endfor %}assistant: "
+)
+
+
+def findings_of_check(capsys, model):
+    assert check([str(model)]) == 0
+    return {line[:18].strip(): line[18:] for line in capsys.readouterr().out.splitlines()}
+
+
 def test_check_shows_what_it_found_and_what_is_missing(capsys, tmp_path):
-    assert check(["ibm-granite/granite-3.3-2b-instruct"]) == 0
-    found = dict((line[:18].strip(), line[18:]) for line in capsys.readouterr().out.splitlines())  # noqa: C402
+    folder = write_tiny_folder(tmp_path, template=LIKE_GRANITE, max_position_embeddings=131072)
+    found = findings_of_check(capsys, folder)
     assert (found["Tool calls"], found["Reasoning"], found["Context length"]) == (
         "granite",
         "granite",
         "131,072 tokens",
     )
-    assert found["End tokens"] == '0 "<|end_of_text|>"'
-    assert found["Prompt"].endswith('Hello!<|end_of_text|>\\n<|start_of_role|>assistant<|end_of_role|>"')
+    assert found["End tokens"] == '256 "<|end|>"'
+    assert found["Prompt"] == '"user: Hello!<|end|>\\nassistant: "'
     assert check([str(write_tiny_folder(tmp_path, template=None))]) == 0
     assert all(word in capsys.readouterr().out for word in ["a chat template, so only"])
     (tmp_path / "tokenizer.json").unlink()

@@ -12,19 +12,25 @@ from huggingface_hub import close_session, constants
 
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import SetupError
+from tests.support.hub import DownloadRefused, download_or_skip
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 FILES = ("config.json", "model.safetensors", "pytorch_model.bin", "onnx/config.json")
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each file holds its commit and its name. `org/gated` lists its files for all, and serves them for a token."""
+    """Each file holds its commit and its name. `org/gated` lists its files for all, and serves them for a token.
+
+    `org/refused` refuses everything, and `org/weightless` only its weights.
+    """
 
     def do_GET(self):
         parts = urlparse(self.path).path.removeprefix("/api/models").strip("/").split("/", 4)
         _, model, action, revision, name = [*parts, *["", "main", ""][len(parts) - 2 :]]
         commit = COMMITS.get(revision, revision)
-        if model not in ("open", "gated"):
+        if model == "refused" or (model == "weightless" and name.endswith(".safetensors")):
+            return self.reply(403, {})
+        if model not in ("open", "gated", "weightless"):
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if commit not in COMMITS.values():
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
@@ -128,3 +134,13 @@ def test_the_cache_is_used_when_the_hub_is_down(hub):
 def test_mistakes_are_named(hub, model, revision, message):
     with pytest.raises(SetupError, match=message):
         ModelSource.find(model, revision)
+
+
+def test_a_refused_download_skips_a_test_and_a_wrong_name_does_not(hub):
+    assert download_or_skip("org/open", weights=True).name == "org/open"
+    assert download_or_skip("org/weightless").name == "org/weightless"
+    for model in ("org/refused", "org/weightless"):
+        with pytest.raises(DownloadRefused, match=f"needs {model}, whose download was refused"):
+            download_or_skip(model, weights=True)
+    with pytest.raises(SetupError):
+        download_or_skip("not an id")

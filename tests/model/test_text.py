@@ -19,8 +19,8 @@ from tests.support.models import byte_tokenizer
 
 
 @pytest.fixture(scope="module")
-def pair(smollm):
-    definition = (Path(smollm.folder) / "tokenizer.json").read_text()
+def pair(chat_gpt2):
+    definition = (Path(chat_gpt2.folder) / "tokenizer.json").read_text()
     ours = Tokenizer(definition)
     assert ours.speed_up()
     return ours, tokenizers.Tokenizer.from_str(definition)
@@ -37,7 +37,7 @@ def test_the_fast_tokenizer_gives_the_reference_ids(pair, text):
     assert unpack_tokens(ours.encode(text, add_special_tokens=True)).tolist() == reference.encode(text).ids
 
 
-@given(st.lists(st.integers(0, 300) | st.integers(0, 49200), max_size=20))
+@given(st.lists(st.integers(0, 300) | st.integers(0, 50300), max_size=20))
 def test_streamed_text_equals_a_full_decode(pair, ids):
     ours, reference = pair
     assert "".join(detokenize(ours.vocabulary, ids)) == reference.decode(ids)
@@ -96,8 +96,8 @@ def test_only_a_possible_start_of_a_stop_is_held_back():
         "{{ tools is none }} {{ documents is none }} {{ add_generation_prompt }}",
     ],
 )
-def test_templates_render_as_in_transformers(smollm, source):
-    reference = AutoTokenizer.from_pretrained(smollm.folder)
+def test_templates_render_as_in_transformers(chat_gpt2, source):
+    reference = AutoTokenizer.from_pretrained(chat_gpt2.folder)
     messages = [{"role": "user", "content": "it's <é> {{ 1 }}"}, {"role": "assistant", "content": "b"}]
     expected = reference.apply_chat_template(messages, chat_template=source, tokenize=False, add_generation_prompt=True)
     assert ChatTemplate(source or reference.chat_template, {"eos_token": "<|im_end|>"}).render(messages) == expected

@@ -23,10 +23,9 @@ from xxhash import xxh3_64_intdigest
 
 from commutator.engines.sim import _word_ids
 from commutator.model.folder import ModelFolder
-from commutator.model.source import ModelSource
 from commutator.protocol.messages import pack_tokens
 from tests.support.commands import Command, environment_in, free_ports, worker_metric
-from tests.support.models import SMOLLM
+from tests.support.hub import write_chat_folder
 from tests.support.servers import Etcd
 from tests.support.waiting import wait_for
 
@@ -40,7 +39,7 @@ FROZEN_S = 4.0
 class Cluster:
     def __init__(self, folder, exits):
         self._folder, self._exits, self._logs = folder, exits, itertools.count()
-        self.model = ModelSource.find(SMOLLM).folder
+        self.model = write_chat_folder(folder / "model")
         self.etcd = exits.enter_context(Etcd(folder / "etcd"))
         self.status_port = free_ports(len(ROLES))
         self.commands = []

@@ -8,8 +8,6 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.models import SMOLLM
-
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WORD = {"type": "string", "maxLength": 12}
 
@@ -27,23 +25,30 @@ SCHEMAS = [
 ]
 
 
-def test_fifty_schemas_and_a_tool_round_trip(start):
-    create = start("serve", SMOLLM, "--http-port", 0).client.chat.completions.create
+def serve_chat(start, model):
+    return start("serve", model.folder, "--model-name", "m", "--http-port", 0).client.chat.completions.create
+
+
+def test_fifty_schemas(start, chat_gpt2_with_weights):
+    create = serve_chat(start, chat_gpt2_with_weights)
 
     def ask(number):
         schema = SCHEMAS[number % len(SCHEMAS)]
         form = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
         messages = [{"role": "user", "content": f"Invent person {number}."}]
-        (choice,) = create(model=SMOLLM, messages=messages, response_format=form, seed=number, max_tokens=200).choices
+        (choice,) = create(model="m", messages=messages, response_format=form, seed=number, max_tokens=200).choices
         jsonschema.validate(json.loads(choice.message.content), schema)
         return choice.finish_reason
 
     with ThreadPoolExecutor(25) as threads:
         assert list(threads.map(ask, range(50))) == ["stop"] * 50
 
+
+def test_a_tool_round_trip(start, smollm):
+    create = serve_chat(start, smollm)
     function = {"name": "get_weather", "description": "The weather in a city", "parameters": record(city=WORD)}
     options = {
-        "model": SMOLLM,
+        "model": "m",
         "tools": [{"type": "function", "function": function}],
         "temperature": 0,
         "max_tokens": 60,

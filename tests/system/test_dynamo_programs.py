@@ -54,8 +54,8 @@ def test_an_encoder_chain_finishes_its_request_after_sigterm(programs):
     assert [(server.process.wait(60), server.log) for server in servers] == [(0, "")] * 2
 
 
-def test_the_modern_worker(programs, smollm):
-    _, whole, streamed = answers_of_the_modern_worker(programs, smollm.folder)
+def test_the_modern_worker(programs, chat_gpt2):
+    _, whole, streamed = answers_of_the_modern_worker(programs, chat_gpt2.folder)
     assert (whole, streamed) == ((" three two one", "stop", 6), " four three")
 
 

@@ -11,7 +11,7 @@ import pytest
 from commutator import Deployment, SetupError
 from commutator.model.source import ModelSource
 from tests.support.commands import Command
-from tests.support.models import SMOLLM
+from tests.support.hub import DISTILGPT2
 from tests.support.waiting import wait_for
 
 ECHO = ("out=echo_full", "--", "--delay-ms", 0)
@@ -103,13 +103,14 @@ def run_pipeline(environment, *arguments):
     return done.stdout.splitlines()
 
 
-def test_a_beam_pipeline_chats(environment):
-    answers = run_pipeline(environment, "chat", SMOLLM, "What is the capital of France?")
-    assert ["Paris" in answer for answer in answers] == [True] * 3
+def test_a_beam_pipeline_chats(environment, chat_gpt2_with_weights):
+    answers = run_pipeline(environment, "chat", chat_gpt2_with_weights.folder, "What is the capital of France?")
+    # This is transformers' answer too.
+    assert answers == [repr("What is the capital of France?\nWhat is")] * 3
 
 
 def test_a_beam_pipeline_completes_with_a_folder_that_has_no_tokenizer_json(environment, tmp_path):
-    source = ModelSource.find("distilbert/distilgpt2")
+    source = ModelSource.find(DISTILGPT2)
     source.fetch_weights()
     folder = shutil.copytree(source.folder, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json"))
     answers = run_pipeline(environment, "completions", folder, "one, two, three,")

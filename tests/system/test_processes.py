@@ -6,7 +6,8 @@ import openai
 import psutil
 import pytest
 
-from tests.support.models import write_tiny_folder
+from tests.support.hub import DISTILGPT2
+from tests.support.models import TEMPLATE, write_tiny_folder
 from tests.support.stack import HELLO
 from tests.support.waiting import wait_for
 
@@ -46,15 +47,16 @@ def gone(process):
         return True
 
 
-def test_a_frontend_finds_two_models_and_unlists_one_whose_last_worker_stops(start, tiny, smollm):
+def test_a_frontend_finds_two_models_and_unlists_one_whose_last_worker_stops(start, tiny, tmp_path):
     frontend = start("run", "in=http", "out=dyn", "--http-port", 0)
     assert frontend.models() == []
     echo = ("run", "in=dyn://team.echo.generate", "out=echo_core", tiny.folder, "--", "--delay-ms", 0)
     first, second = start(*echo).ready(), start(*echo).ready()
-    start("run", "in=dyn://other.sim.generate", "out=sim", smollm.name).ready()
-    wait_for(lambda: frontend.models() == [smollm.name, "tiny"])
+    (template := tmp_path / "chat.jinja").write_text(TEMPLATE)
+    start("run", "in=dyn://other.sim.generate", "out=sim", DISTILGPT2, "--chat-template", template).ready()
+    wait_for(lambda: frontend.models() == [DISTILGPT2, "tiny"])
     assert ask(frontend, "tiny").choices[0].message.content == "user: helloassistant: "
-    assert ask(frontend, smollm.name, max_tokens=5).usage.completion_tokens == 5
+    assert ask(frontend, DISTILGPT2, max_tokens=5).usage.completion_tokens == 5
 
     narrow = start("run", "in=http", "out=dyn://team.echo.generate", "--http-port", 0)
     wait_for(lambda: narrow.models() == ["tiny"])
@@ -64,7 +66,7 @@ def test_a_frontend_finds_two_models_and_unlists_one_whose_last_worker_stops(sta
     wait_for(lambda: frontend.workers() == 2)
     assert ask(frontend, "tiny").choices[0].finish_reason == "stop"
     second.process.kill()
-    wait_for(lambda: frontend.models() == [smollm.name])
+    wait_for(lambda: frontend.models() == [DISTILGPT2])
     with pytest.raises(openai.InternalServerError, match="no worker"):
         ask(frontend, "tiny")
 
