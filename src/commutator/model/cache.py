@@ -11,7 +11,7 @@ from pathlib import Path
 from commutator.model.card import digest_of
 
 # Raise it whenever the files that are written here change.
-_VERSION = 1
+_VERSION = 2
 
 
 def cached_folder(key: str, fill: Callable[[Path], None]) -> Path:

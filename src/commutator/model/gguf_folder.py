@@ -1,13 +1,15 @@
 """Writes the small files of a model's folder from a GGUF's metadata alone, so that all else reads it as any model."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from commutator.model.cache import cached_folder
 from commutator.model.card import TOKENIZER_FILE
+from commutator.model.gguf_config import NoConfig, model_config
+from commutator.model.gguf_file import Header, read_header
 from commutator.model.gguf_tokenizer import CONTROL, build_tokenizer
-from commutator.protocol.errors import SetupError, missing_extra
+from commutator.protocol.errors import SetupError
 
 # Many files name only one end token. llama.cpp also ends an answer on control tokens such as these.
 _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<|call|>")
@@ -17,7 +19,7 @@ def folder_for_gguf(path: str) -> str:
     """Kept in the user's cache, because a large vocabulary takes seconds to read."""
 
     def write(folder: Path) -> None:
-        for name, content in _small_files(_metadata(path), path).items():
+        for name, content in _small_files(read_header(Path(path)), path).items():
             (folder / name).write_text(content, encoding="utf-8")
 
     try:
@@ -27,23 +29,8 @@ def folder_for_gguf(path: str) -> str:
         raise SetupError(f"Cannot read {path}: {error}.") from error
 
 
-def _metadata(path: str) -> dict[str, Any]:
-    try:
-        from gguf import GGUFReader
-    except ImportError as error:
-        raise missing_extra("A GGUF file", "llamacpp") from error
-
-    class MetadataReader(GGUFReader):
-        def _build_tensors(self, *_: Any) -> None:
-            """The engine may know kinds of quantization that this library does not."""
-
-    try:
-        return {name: field.contents() for name, field in MetadataReader(path).fields.items()}
-    except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:
-        raise SetupError(f"{path} is not a whole GGUF file ({error}). Download it again.") from error
-
-
-def _small_files(metadata: dict[str, Any], path: str) -> dict[str, str]:
+def _small_files(header: Header, path: str) -> dict[str, str]:
+    metadata = header.metadata
     vocabulary = {name.removeprefix("tokenizer.ggml."): value for name, value in metadata.items()}
     tokens, kinds = vocabulary.get("tokens"), vocabulary.get("token_type")
     if not tokens:
@@ -57,9 +44,15 @@ def _small_files(metadata: dict[str, Any], path: str) -> dict[str, str]:
     endings |= {token for token, kind in enumerate(kinds or ()) if kind == CONTROL and tokens[token] in _ENDINGS}
     config = {
         "vocab_size": len(tokens),
-        "max_position_embeddings": metadata.get(f"{metadata.get('general.architecture')}.context_length"),
+        "max_position_embeddings": metadata.get(f"{header.architecture}.context_length"),
         "eos_token_id": sorted(endings),
+        # transformers' own defaults for these may lie outside the vocabulary.
+        "bos_token_id": ids.get("bos"),
+        "pad_token_id": ids.get("padding"),
     }
+    # Other engines run architectures that are not known here, and need no more than the above.
+    with suppress(NoConfig):
+        config |= model_config(header)
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
     tokenizer_config = {names[name]: tokens[token] for name, token in ids.items() if name in names}
     tokenizer_config["tokenizer_class"] = "PreTrainedTokenizerFast"

@@ -55,6 +55,9 @@ class ModelSource:
         """Tells one checkpoint from another by samples of its files, or by its commit if they are not here."""
         folder, digest = Path(self.folder), hashlib.sha256()
         paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+        if self.gguf:
+            # A GGUF shares its folder with other models.
+            paths = sorted(folder.glob(_PART.sub("-*-of-*", glob.escape(Path(self.gguf).name))))
         for path in paths:
             with path.open("rb") as file:
                 for place in range(_SAMPLES):
@@ -63,6 +66,8 @@ class ModelSource:
         return digest.hexdigest()[:16] if paths else folder.name if self.repository else ""
 
     def fetch_weights(self) -> None:
+        if self.gguf:
+            return
         folder = Path(self.folder)
         for pattern in ("model*.safetensors", "pytorch_model*.bin"):
             if self.repository:

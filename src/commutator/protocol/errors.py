@@ -9,6 +9,17 @@ class SetupError(Exception):
     """A process cannot start or go on. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class CannotRun(SetupError):
+    """The built-in engine refuses a model that another engine may run. `reason` is a clause about the model."""
+
+    def __init__(self, model: str, reason: str, *, gguf: bool = False) -> None:
+        self.reason = reason
+        self.gguf = gguf
+        self.finding = f"The built-in engine cannot run {model}: {reason}."
+        advice = "Use out=llamacpp, or a Q8_0 or Q4_K_M file of a supported model." if gguf else "Use out=vllm."
+        super().__init__(f"{self.finding} {advice}")
+
+
 class Fault(StrEnum):
     """Whose fault a failed request was. The values travel on the wire."""
 

@@ -2,11 +2,13 @@
 
 import argparse
 from importlib.util import find_spec
+from pathlib import Path
 
 from commutator.engines.batching import add_scheduler_arguments
 from commutator.engines.spec import EngineArguments, EngineSpec
+from commutator.engines.torch.gguf_names import gguf_refusal
 from commutator.model.folder import ModelFolder
-from commutator.protocol.errors import SetupError, missing_extra
+from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 
 # Each of these is tested against transformers' `generate`. Others may need more than plain causal attention.
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "opt")
@@ -31,8 +33,9 @@ def prepare(spec: EngineSpec) -> None:
         raise missing_extra("The built-in engine (out=torch)", "torch")
     if not spec.folder.config:
         raise SetupError(f"{spec.folder.path} has no config.json. Pass the folder of a transformers model.")
-    if reason := refusal(spec.folder):
-        raise SetupError(f"The built-in engine cannot run {spec.model_name}: {reason}. {USE_VLLM}")
+    gguf = spec.model.gguf
+    if reason := (gguf and gguf_refusal(Path(gguf))) or refusal(spec.folder):
+        raise CannotRun(spec.model.name, reason, gguf=bool(gguf))
     if options.kernels == "triton" and not find_spec("triton"):
         raise SetupError("--kernels triton needs Triton, which comes with PyTorch's build for CUDA. Install that.")
     spec.model.fetch_weights()
