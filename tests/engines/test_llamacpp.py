@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commutator.cli.interpret import interpret
 from commutator.engines.llamacpp.lost_tokens import LostTokens
 from commutator.engines.registry import prepare_engine
 from commutator.model.detokenizer import _ALPHABET, Vocabulary
@@ -101,9 +100,3 @@ def test_a_file_that_was_cut_short_is_explained(write_gguf, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(SetupError, match="not a whole GGUF"):
         prepare_engine(spec_for("sim", path))
-
-
-def test_a_gguf_goes_to_llamacpp():
-    assert interpret("serve", ["a.GGUF"]).output.spec.kind == "llamacpp"
-    with pytest.raises(SetupError, match="Use out=llamacpp"):
-        interpret("serve", ["a.gguf", "out=torch"])

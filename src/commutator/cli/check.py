@@ -3,11 +3,13 @@
 import argparse
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 import tokenizers
 
 from commutator.cli.parser import add_model_flags
 from commutator.engines.spec import EngineSpec
+from commutator.engines.torch.gguf_names import gguf_refusal
 from commutator.engines.torch.support import refusal
 from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
 from commutator.model.folder import ModelFolder
@@ -72,7 +74,8 @@ def _findings(spec: EngineSpec) -> Iterator[tuple[str, str]]:
         yield "Sampling", ", ".join(f"{name} {value}" for name, value in defaults.items()) or "no defaults of its own"
         yield from _chat(folder, card)
     if source.gguf:
-        yield "Engine", "out=llamacpp"
+        reason = gguf_refusal(Path(source.gguf)) or refusal(folder)
+        yield "Engine", "out=llamacpp" + (f"; not the built-in one, because {reason}" if reason else " or out=torch")
         return
     reason = refusal(folder)
     yield "Engine", f"out=vllm or out=sglang; not the built-in one, because {reason}" if reason else "any"

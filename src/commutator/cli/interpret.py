@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser, goals_of
 from commutator.engines.arguments import Arguments, read_options
-from commutator.engines.registry import ENGINES
+from commutator.engines.registry import ENGINES, FOLDER_FALLBACKS, GGUF_FALLBACKS, is_installed
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.torch.support import USE_VLLM
 from commutator.frontend.http_input import HttpInput
@@ -74,7 +74,7 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
         output = None if engine == "dyn" else Endpoint.parse(engine)
         _check_remote(source, flags, model, engine_arguments)
     else:
-        default = "llamacpp" if model and is_gguf(model) else "torch"
+        default = "llamacpp" if model and is_gguf(model) and is_installed("llamacpp") else "torch"
         output = _local_engine(engine or default, urls, model, flags, engine_arguments)
     config = LaunchConfig(
         source,
@@ -90,7 +90,23 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
     )
     _check_roles(config, flags)
     _check_discovery(config)
+    if engine is None and isinstance(output, LocalEngine) and output.spec.kind == "torch":
+        names = GGUF_FALLBACKS if model and is_gguf(model) else FOLDER_FALLBACKS
+        fallbacks = {name: _fallback(name, config, output, flags) for name in names}
+        return replace(config, output=replace(output, fallbacks=fallbacks))
     return config
+
+
+def _fallback(name: str, config: LaunchConfig, built_in: LocalEngine, flags: Namespace) -> LocalEngine | str:
+    """What `out=name` would have started, or why that would have been refused."""
+    if built_in.spec.arguments:
+        return f"The engine arguments were read as the built-in engine's. Leave them out, or pass out={name}."
+    try:
+        engine = _local_engine(name, (), built_in.model, flags, ())
+        _check_discovery(replace(config, output=engine))
+    except SetupError as error:
+        return str(error)
+    return engine
 
 
 def _at_most_one(what: str, values: list[str]) -> str | None:
@@ -185,7 +201,9 @@ def _local_engine(
     if file and not path.is_file():
         raise SetupError(f"There is no file {file}. It should define `async def generate(request)`.")
     if model and is_gguf(model) and not kind.reads_gguf:
-        raise SetupError(f"out={name} cannot read a GGUF file. Use out=llamacpp, or pass the model's folder.")
+        raise SetupError(
+            f"out={name} cannot read a GGUF file. Use out=llamacpp or out=torch, or pass the model's folder."
+        )
     _refuse_flags(flags, kind.unused_flags, f"with out={name}")
     if kind.takes_text and name != "llamacpp":
         own = ("chat_template", "tool_call_parser", "reasoning_parser")

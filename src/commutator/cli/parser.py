@@ -29,7 +29,7 @@ engines:
   out=vllm-rs            vLLM behind its Rust frontend, over gRPC
   out=sglang             SGLang
   out=trtllm             TensorRT-LLM
-  out=llamacpp           llama.cpp (the default for a .gguf)
+  out=llamacpp           llama.cpp (the default for a .gguf, if it is installed)
   out=mistralrs          mistral.rs
   out=http://HOST:PORT   an OpenAI-compatible server that already runs; repeat it for several
   out=grpc://HOST:PORT   a vLLM gRPC server that already runs; repeat it for several

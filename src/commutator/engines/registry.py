@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from commutator.engines.arguments import Style
+from commutator.engines.llamacpp import program as llamacpp
 from commutator.engines.media import NoEngine, prepare_encoding
+from commutator.engines.servers.process import find_program
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine
-from commutator.protocol.errors import missing_extra
+from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ _GRPC = ("grpc", "grpc", "google.protobuf", "zmq")
 
 ENGINES = {
     "torch": EngineKind(
-        "torch.load.load", "torch.support.prepare", splits=True, takes_embeddings=True, unused_flags=()
+        "torch.load.load", "torch.support.prepare", reads_gguf=True, splits=True, takes_embeddings=True, unused_flags=()
     ),
     "vllm": EngineKind(
         "vllm.in_process.load",
@@ -75,7 +77,6 @@ ENGINES = {
     "llamacpp": EngineKind(
         "llamacpp.launch.load",
         "llamacpp.launch.prepare",
-        needs=("llamacpp", "gguf"),
         # Its own `prepare` reads the vocabulary, and falls back on text if that cannot be done.
         takes_text=True,
         reads_gguf=True,
@@ -115,12 +116,30 @@ ENGINES = {
     "pytok": EngineKind("python_file.load_token_engine", target=":FILE", reads_gguf=True),
     "pystr": EngineKind("python_file.load_text_engine", target=":FILE", takes_text=True, reads_gguf=True),
 }
+# With no `out=`, these are offered what the built-in engine refuses. Those that run the most models come first.
+FOLDER_FALLBACKS = ("vllm", "sglang", "mistralrs")
+GGUF_FALLBACKS = ("llamacpp", "mistralrs")
+
+
+def is_installed(name: str) -> bool:
+    if name != "llamacpp":
+        return all(map(_has_module, ENGINES[name].needs[1:]))
+    try:
+        return bool(find_program(llamacpp.PROGRAM, llamacpp.HOW_TO_INSTALL))
+    except SetupError:
+        return False
+
+
+def how_to_install(name: str) -> str:
+    return llamacpp.HOW_TO_INSTALL if name == "llamacpp" else str(missing_extra(f"out={name}", ENGINES[name].needs[0]))
 
 
 def prepare_engine(spec: EngineSpec) -> EngineSpec:
     kind = ENGINES[spec.kind]
-    if spec.role != "encode" and not all(map(_is_installed, kind.needs[1:])):
+    if spec.role != "encode" and not all(map(_has_module, kind.needs[1:])):
         raise missing_extra(f"out={spec.kind}", kind.needs[0])
+    if spec.kind == "torch" and spec.model.gguf and not spec.folder.has_tokenizer:
+        raise CannotRun(spec.model.name, "its kind of tokenizer is not known here", gguf=True)
     # A server that already runs can say which model it has.
     if not kind.takes_text and (spec.source or kind.target != "://HOST:PORT"):
         spec.folder.check()
@@ -144,7 +163,7 @@ def _default_name(spec: EngineSpec) -> str:
     return spec.remote_model or (Path(spec.target).stem if spec.target else spec.kind)
 
 
-def _is_installed(module: str) -> bool:
+def _has_module(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:

@@ -55,6 +55,8 @@ class LocalEngine:
     encode_workers: int = 0
     # For the pools that the planner sizes, `decode` and `prefill`. The counts above are then the most.
     sizes: dict[str, Size] = field(default_factory=dict)
+    # With no `out=`, the engines to turn to by name. A string says why the command line does not fit that one.
+    fallbacks: dict[str, "LocalEngine | str"] = field(default_factory=dict, compare=False)
 
     @property
     def roles(self) -> list[Role]:

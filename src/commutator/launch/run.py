@@ -11,6 +11,7 @@ from commutator.frontend.batch import BatchJob
 from commutator.frontend.http_input import HttpInput
 from commutator.frontend.monitor import Scaling
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
+from commutator.launch.fallback import local_workers
 from commutator.launch.frontends import Frontends, Routing
 from commutator.launch.process import Part, Signals, run_together
 from commutator.launch.workers import LocalWorkers
@@ -44,7 +45,7 @@ class Launch:
         self._http = Frontends(config.input) if isinstance(config.input, HttpInput) else None
         self._session = self._open_session()
         engine = config.output
-        self._workers = LocalWorkers(config, engine, self._signals) if isinstance(engine, LocalEngine) else None
+        self._workers = local_workers(config, engine, self._signals) if isinstance(engine, LocalEngine) else None
 
     def run(self) -> int:
         """Returns the exit status. A signal is how a server normally ends, but it leaves a session unfinished."""

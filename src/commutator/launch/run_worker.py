@@ -4,8 +4,8 @@ import asyncio
 import logging
 
 from commutator.launch.config import LaunchConfig, LocalEngine
+from commutator.launch.fallback import local_workers
 from commutator.launch.process import Signals, run_together
-from commutator.launch.workers import LocalWorkers
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime
@@ -17,7 +17,7 @@ def run_worker(config: LaunchConfig) -> int:
     """Returns the exit status."""
     assert isinstance(config.output, LocalEngine)
     signals, store, secret = Signals(), make_store(config.discovery), cluster_secret()
-    workers = LocalWorkers(config, config.output, signals)
+    workers = local_workers(config, config.output, signals)
 
     async def announce() -> None:
         await workers.ready.wait()

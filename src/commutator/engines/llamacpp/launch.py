@@ -7,6 +7,7 @@ from typing import Any
 
 from commutator.engines.arguments import Arguments
 from commutator.engines.llamacpp.engine import LlamaCpp
+from commutator.engines.llamacpp.program import HOW_TO_INSTALL, PROGRAM
 from commutator.engines.openai_server import OpenAiServer
 from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.spec import EngineSpec
@@ -16,8 +17,6 @@ from commutator.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-_PROGRAM = "llama-server"
-_ADVICE = "Install llama.cpp, such as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`."
 _SLOTS = 4
 # Each slot's cache is allocated whole at the start, and most models' own limit would take tens of gigabytes.
 _DEFAULT_CONTEXT = 8192
@@ -27,7 +26,7 @@ _CONTEXT_FLAG = "ctx-size|c"
 def prepare(spec: EngineSpec) -> None:
     if spec.model.gguf is None:
         raise SetupError("out=llamacpp needs a .gguf file. llama.cpp's convert_hf_to_gguf.py makes one from a folder.")
-    find_program(_PROGRAM, _ADVICE)
+    find_program(PROGRAM, HOW_TO_INSTALL)
     folder_for_gguf(spec.model.gguf)
     longest = spec.folder.context_length(spec.context_length)
     if longest > _context(spec) and not Arguments(spec.arguments).has(_CONTEXT_FLAG):
@@ -59,8 +58,8 @@ def load(spec: EngineSpec) -> Engine[Any, Any]:
     }
     # It lets any web page call it, so even on loopback it gets a key.
     api_key = (given.value("api-key") or os.environ.get("LLAMA_API_KEY") or secrets.token_hex(16)).partition(",")[0]
-    command = [find_program(_PROGRAM, _ADVICE), *given.over(defaults)]
-    process = ServerProcess(_PROGRAM, command, {"LLAMA_API_KEY": os.environ.get("LLAMA_API_KEY", api_key)})
+    command = [find_program(PROGRAM, HOW_TO_INSTALL), *given.over(defaults)]
+    process = ServerProcess(PROGRAM, command, {"LLAMA_API_KEY": os.environ.get("LLAMA_API_KEY", api_key)})
     if spec.folder.has_tokenizer:
         return LlamaCpp(f"http://{address}", process, api_key, spec.folder.tokenizer, spec.context_length)
     return OpenAiServer(f"http://{address}", process, api_key)
