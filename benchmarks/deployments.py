@@ -1,6 +1,7 @@
-"""What the benchmarks share to start commutator and Dynamo side by side."""
+"""What the benchmarks share to start commutator and its peers side by side, and to compare them."""
 
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
@@ -8,11 +9,13 @@ import sys
 import tempfile
 import time
 import urllib.request
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PEERS = Path(__file__).parents[1] / ".peers"
 DYNAMO_PYTHON = PEERS / "dynamo" / "bin" / "python"
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Deployment:
@@ -52,12 +55,18 @@ class Deployment:
                 raise ChildProcessError("a process ended")
             time.sleep(0.01)
 
+    def wait_until_healthy(self):
+        while all(process.poll() is None for process in self.processes):
+            with suppress(OSError), OPENER.open(f"http://127.0.0.1:{self.port}/health", timeout=5):
+                return
+            time.sleep(0.05)
+        raise ChildProcessError("a process ended")
+
     def wait_until_listed(self, workers=None):
         """Only commutator's /health counts workers."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         url = f"http://127.0.0.1:{self.port}/{'health' if workers else 'v1/models'}"
         for _ in range(240):
-            with suppress(OSError), opener.open(url, timeout=5) as response:
+            with suppress(OSError), OPENER.open(url, timeout=5) as response:
                 page = json.load(response)
                 if workers and sum(model["workers"] for model in page["models"].values()) == workers:
                     time.sleep(1)  # For the faster tokenizer, which loads after that.
@@ -82,6 +91,37 @@ def deployment():
             for process in started.processes:
                 process.kill()
                 process.wait()
+
+
+@contextmanager
+def our_server(model, *arguments):
+    """`commutator serve` with the built-in engine. Its model is called `m`."""
+    with deployment() as started:
+        names = ["out=torch", model, "--model-name", "m", "--http-port", started.port]
+        started.start(*started.commutator, "in=http", *names, *arguments)
+        started.wait_for_line("Ready: ")
+        started.wait_until_listed(workers=1)
+        yield started
+
+
+def apart(function, *arguments):
+    """In a process of its own, which hands all of its memory back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def in_turns(sides, round_number):
+    """The order is reversed in every other round, so that a machine whose speed drifts favours no side."""
+    return list(sides)[:: -1 if round_number % 2 else 1]
+
+
+def print_table(header, rows):
+    """In Markdown. A table without rows is left out."""
+    if rows:
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        print()
+        for row in (header, ["-" * width for width in widths], *rows):
+            print("|", " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)), "|")
 
 
 def raw_request(path, body):

@@ -36,7 +36,13 @@ class Connection(asyncio.Protocol):
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
     def connection_made(self, transport):
-        self.transport = transport
+        self.transport, self._done = transport, None
+
+    def connection_lost(self, error):
+        if self._done and not self._done.done():
+            self._done.set_exception(
+                error or ConnectionError("The server closed the connection before its answer ended.")
+            )
 
     async def ask(self, request):
         self.response, self._done = Response(time.perf_counter()), asyncio.get_running_loop().create_future()
@@ -58,9 +64,13 @@ def chat(turns, tokens, model="m"):
     """`turns` is one text, or several that alternate between the user and the assistant."""
     turns = [turns] if isinstance(turns, str) else turns
     messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(turns)]
-    options = {"max_tokens": tokens, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    content = json.dumps({"model": model, "messages": messages, **options}).encode()
-    head = "POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json"
+    return post("/v1/chat/completions", model, messages=messages, max_tokens=tokens, ignore_eos=True)
+
+
+def post(path, model="m", **fields):
+    """A request for a stream that ends with its usage."""
+    content = json.dumps({"model": model, **fields, "stream": True, "stream_options": {"include_usage": True}}).encode()
+    head = f"POST {path} HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json"
     return f"{head}\r\ncontent-length: {len(content)}\r\n\r\n".encode() + content
 
 
@@ -78,3 +88,18 @@ async def send_all(port, requests, connections, pause_s=0.0):
     async with asyncio.timeout(600):
         await asyncio.gather(*(work() for _ in range(connections)))
     return responses
+
+
+def send_together(port, requests):
+    """Each on a new connection, and all at once. The responses are in the order of the requests."""
+
+    async def send():
+        connections = [await Connection.open(port) for _ in requests]
+        try:
+            async with asyncio.timeout(900):
+                return await asyncio.gather(*map(Connection.ask, connections, requests))
+        finally:
+            for connection in connections:
+                connection.transport.close()
+
+    return asyncio.run(send())
