@@ -125,17 +125,14 @@ def test_a_narrow_file_is_close_to_float32_however_its_rows_are_read(llama, tmp_
         assert torch.equal(widen(keys.read(start, end)), keys.whole()[start:end])
 
 
-def test_fused_tensors_are_cut_apart(write_raw):
-    qkv, experts = np.random.default_rng(0).normal(size=(2, 64, 32)).astype(np.float32)
+def test_fused_queries_keys_and_values_are_cut_apart(write_raw):
+    qkv = np.random.default_rng(0).normal(size=(64, 32)).astype(np.float32)
     tensors = {"attn_qkv.weight": qkv, "attn_qkv.bias": qkv[:, 0].copy()}
-    tensors["ffn_gate_up_exps.weight"] = experts.reshape(2, 32, 32)
     values = values_of(write_raw({f"blk.0.{name}": tensor for name, tensor in tensors.items()}, "qwen2"))
     for suffix in ("weight", "bias"):
         parts = [values[f"model.layers.0.self_attn.{letter}_proj.{suffix}"] for letter in "qkv"]
         assert [len(part) for part in parts] == [32, 16, 16]
         assert np.array_equal(torch.cat(parts), tensors[f"attn_qkv.{suffix}"])
-    parts = [values[f"model.layers.0.mlp.experts.{n}.{part}_proj.weight"] for n in (0, 1) for part in ("gate", "up")]
-    assert np.array_equal(torch.cat(parts), experts)
 
 
 def test_a_model_in_several_parts_is_read_as_one(llama, tmp_path):

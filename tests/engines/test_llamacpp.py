@@ -56,7 +56,7 @@ def test_broken_characters_keep_their_place(tokenizer, recover):
 def write_gguf(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
-    def write(name="tiny.gguf", split="llama-bpe", context=512):
+    def write(name="tiny.gguf", split="llama-bpe", context=512, bos=257):
         writer = gguf.GGUFWriter(tmp_path / name, "llama")
         writer.add_context_length(context)
         writer.add_tokenizer_model("gpt2")
@@ -64,7 +64,7 @@ def write_gguf(tmp_path, monkeypatch):
         writer.add_token_list([*sorted(_ALPHABET, key=_ALPHABET.get), "hi", "<s>", "<|eot_id|>", "</s>"])
         writer.add_token_types([1] * 257 + [3] * 3)
         writer.add_token_merges(["h i"])
-        writer.add_bos_token_id(257)
+        writer.add_bos_token_id(bos)
         writer.add_eos_token_id(259)
         writer.add_chat_template(TEMPLATE)
         writer.write_header_to_file()
@@ -88,6 +88,11 @@ def test_a_changed_file_is_read_again(write_gguf):
     assert spec_for("sim", write_gguf()).folder.context_length(None) == 512
     os.utime(path := write_gguf(context=256), ns=(1, 1))
     assert spec_for("sim", path).folder.context_length(None) == 256
+
+
+def test_a_start_token_that_is_typed_as_ordinary_needs_no_conversion(write_gguf):
+    folder = spec_for("sim", write_gguf(bos=256)).folder
+    assert (folder.tokenizer_folder, folder.tokenizer.encode("a").ids) == (folder.path, [256, 97])
 
 
 def test_an_unknown_tokenizer_is_not_guessed_at(write_gguf):

@@ -54,13 +54,16 @@ def _small_files(header: Header, path: str) -> dict[str, str]:
     with suppress(NoConfig):
         config |= model_config(header)
     names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-    tokenizer_config = {names[name]: tokens[token] for name, token in ids.items() if name in names}
-    tokenizer_config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    special = {names[name]: tokens[token] for name, token in ids.items() if name in names}
+    tokenizer_config = special | {"tokenizer_class": "PreTrainedTokenizerFast"}
     tokenizer_config["chat_template"] = [
         {"name": "default", "template": metadata.get("tokenizer.chat_template")},
         {"name": "tool_use", "template": metadata.get("tokenizer.chat_template.tool_use")},
     ]
     files = {"config.json": json.dumps(config), "tokenizer_config.json": json.dumps(tokenizer_config)}
     if tokenizer := build_tokenizer(vocabulary):
+        # Otherwise transformers would be asked to add them, and it rebuilds the tokenizers of some model types.
+        added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        tokenizer.add_special_tokens(sorted(set(special.values()) - added))
         files[TOKENIZER_FILE] = tokenizer.to_str()
     return files

@@ -50,24 +50,29 @@ def unpack(kind: str, rows: Bytes) -> Rows:
 def _spread(packed: Bytes, bits: int, run: int) -> Bytes:
     """Gives each field a byte. The lowest fields of `run` bytes come first, then the next fields of the same bytes."""
     # Shifting eight bytes at a time is several times faster, and the mask drops what crosses between them.
-    words = np.ascontiguousarray(packed).view(np.uint64).reshape(-1, run // 8)
+    words = _contiguous(packed).view(np.uint64).ravel()
     mask = np.uint64(((1 << bits) - 1) * 0x0101010101010101)
-    fields = np.stack([words >> np.uint64(shift) & mask for shift in range(0, 8, bits)], axis=1)
-    return fields.view(np.uint8).reshape(len(packed), -1)
+    runs = [(words >> np.uint64(shift) & mask).view(f"V{run}") for shift in range(0, 8, bits)]
+    return np.stack(runs, axis=1).view(np.uint8).reshape(len(packed), -1)
+
+
+def _contiguous(columns: Bytes) -> Bytes:
+    """NumPy is slow over short rows, so each is copied as one opaque value."""
+    return columns.view(f"V{columns.shape[1]}").copy().view(np.uint8)
 
 
 def _half(blocks: Bytes, offset: int) -> Halves:
-    return blocks[:, offset : offset + 2].copy().view(np.float16)
+    return blocks[:, offset : offset + 2].view(np.float16).copy()
 
 
 def _times(factor: Halves, whole: NDArray[np.uint8] | NDArray[np.int8]) -> Halves:
     """Rounding the product to float16 changes it by at most a part in 2,048, which is far below one step of a code."""
-    return (factor.astype(np.float32) * whole).astype(np.float16)
+    return (torch.from_numpy(factor).float() * torch.from_numpy(whole)).half().numpy()
 
 
 def _five_bits(packed: Bytes) -> Bytes:
     """Four bytes hold the top bits of 32 codes, and 16 bytes hold the rest."""
-    top = np.unpackbits(packed[:, :4].ravel(), bitorder="little").reshape(-1, 32)
+    top = np.unpackbits(_contiguous(packed[:, :4]).ravel(), bitorder="little").reshape(-1, 32)
     return _with_top(_spread(packed[:, 4:], bits=4, run=16), top)
 
 
@@ -97,7 +102,7 @@ def _q6_k(blocks: Bytes) -> _Fields:
 
 # Q4_1 and Q5_1 add their second number, and the K-quants subtract theirs.
 _UNPACKERS: dict[str, Callable[[Bytes], _Fields]] = {
-    "Q8_0": lambda blocks: (blocks[:, 2:] ^ np.uint8(INT8.zero), _half(blocks, 0), None),
+    "Q8_0": lambda blocks: (_contiguous(blocks[:, 2:]) ^ np.uint8(INT8.zero), _half(blocks, 0), None),
     "Q4_0": lambda blocks: (_spread(blocks[:, 2:], bits=4, run=16), _half(blocks, 0), None),
     "Q4_1": lambda blocks: (_spread(blocks[:, 4:], bits=4, run=16), _half(blocks, 0), -_half(blocks, 2)),
     "Q5_0": lambda blocks: (_five_bits(blocks[:, 2:]), _half(blocks, 0), None),

@@ -90,7 +90,7 @@ def renamed(header: Header, config: Config) -> Iterator[tuple[str, TensorInfo]]:
 
 
 def _layer_parts(stem: str, tensor: TensorInfo, names: dict[str, str], config: Config) -> list[tuple[str, TensorInfo]]:
-    """Empty for an unknown tensor. The fused ones come from the converter's --fuse-qkv and --fuse-gate-up-exps."""
+    """Empty for an unknown tensor. Outside Phi-3 and GPT-2, `attn_qkv` comes from the converter's --fuse-qkv."""
     count = tensor.shape[0]
     if stem in names:
         if stem.endswith("_exps"):
@@ -100,11 +100,4 @@ def _layer_parts(stem: str, tensor: TensorInfo, names: dict[str, str], config: C
         keys = config["num_key_value_heads"] * config["head_dim"]
         cuts = (0, count - 2 * keys, count - keys, count)
         return [(names[f"attn_{letter}"], tensor.between(*cuts[at : at + 2])) for at, letter in enumerate("qkv")]
-    if stem == "ffn_gate_up_exps" and "ffn_up_exps" in names and len(tensor.shape) > 1:
-        half = tensor.shape[1] // 2
-        return [
-            (names[part].format(expert=expert), tensor.at(expert).between(first, first + half))
-            for expert in range(count)
-            for part, first in (("ffn_gate_exps", 0), ("ffn_up_exps", half))
-        ]
     return []
