@@ -1,94 +1,187 @@
-"""The built-in engine's tokens/s against transformers' continuous batching: same model, prompts and threads.
+"""The built-in engine against llama-server: tokens a second through HTTP, in turns, on the same cores.
 
-Plain `generate` on a padded batch runs beside them. All take turns, and every round has new prompts, so none gains
-from a prefix cache. Time includes prefill.
+Also gives single-stream decoding as a share of the memory bandwidth, and our worker's peak memory. The first run
+converts the models and tunes llama.cpp, which needs a quiet machine as much as measuring does.
 """
 
 import argparse
-import asyncio
-import random
+import shlex
 import statistics
-import time
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
-import torch
-import transformers
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from deployments import in_turns, our_server, print_table
+from engine_workloads import Client, workloads
+from llamacpp import THREADS
+from llamacpp_settings import best_settings, describe, llamacpp_client
+from memory_bandwidth import read_bytes_per_s
+from model_files import LLAMA_1B_SHAPE, SMOLLM2, SMOLLM2_SHAPE, Model, download, random_model
+from peak_memory import bare_imports_bytes, worker_peak_bytes
 
-from commutator.engines.registry import load_engine, prepare_engine
-from commutator.engines.spec import EngineSpec
-from commutator.model.source import ModelSource
-from commutator.protocol.messages import Sampling, Stopping, TokenRequest, pack_tokens
-from commutator.worker.kv_publisher import KvPublisher
+from commutator.engines.spec import positive_int
 
-
-async def run_ours(engine, prompts, new_tokens):
-    async def answer(prompt):
-        request = TokenRequest("bench", pack_tokens(prompt), Stopping(new_tokens), Sampling(temperature=0))
-        return [token async for output in engine.generate(request) for token in output.token_ids]
-
-    return await asyncio.gather(*map(answer, prompts))
+ENGINES = OURS, THEIRS = "ours", "llama.cpp"
+# A block of Q8_0 holds 32 weights and a 16-bit scale.
+BYTES_PER_WEIGHT = {"16-bit": 2, "Q8_0": 34 / 32}
+NEW_TOKENS = {"135m": 128, "1b": 24}
+KV_BYTES_PER_VALUE = 2
 
 
-async def run_continuous_batching(model, prompts, new_tokens):
-    results = model.generate_batch(
-        prompts,
-        GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1),
-        # Faster on a CPU than its defaults.
-        ContinuousBatchingConfig(page_size=16, max_batch_tokens=512, max_memory_percent=0.1),
-    )
-    by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
-    return [by_prompt[tuple(prompt)] for prompt in prompts]
+@dataclass
+class Results:
+    """Of one model in one format."""
+
+    model: Model
+    weights: str
+    # By workload, then by engine: tokens a second in each round.
+    rates: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
+    peak_bytes: int = 0
+    imports_bytes: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def label(self):
+        return f"{self.model.name}, {self.weights}"
+
+    @property
+    def weight_bytes(self):
+        """Both models tie their embeddings to the output layer, so a step reads all of these."""
+        return self.model.parameters() * BYTES_PER_WEIGHT[self.weights]
 
 
-async def run_generate(model, prompts, new_tokens):
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    config = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    return model.generate(ids, config, attention_mask=ids != 0)[:, width:].tolist()
+def find_model(size):
+    if size == "1b":
+        return random_model("Llama-3.2-1B", LLAMA_1B_SHAPE)
+    if model := download(SMOLLM2):
+        return model
+    print("Using random weights of SmolLM2-135M's shape instead.")
+    return random_model("SmolLM2-135M", SMOLLM2_SHAPE)
 
 
-async def main(options):
-    spec = EngineSpec("torch", "bench", source=ModelSource.find(options.model), dtype=options.dtype)
-    prepare_engine(spec)
-    engine = load_engine(spec)
-    running = asyncio.create_task(engine.run(KvPublisher()))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(spec.source.folder, dtype=options.dtype).to(device).eval()
-    print(f"{options.model}, {options.dtype}, {device}, {torch.get_num_threads()} threads, batch {options.batch}")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}")
+def model_for_tuning(size, model):
+    """Two layers do the same work as sixteen, an eighth as often. The output layer is cut so as not to drown them."""
+    shape = LLAMA_1B_SHAPE | {"num_hidden_layers": 2, "vocab_size": 32000}
+    return random_model("Llama-3.2-1B-2-layers", shape) if size == "1b" else model
 
-    runners = {
-        "commutator": partial(run_ours, engine),
-        "continuous batching": partial(run_continuous_batching, model),
-        "generate": partial(run_generate, model),
-    }
-    rates = {name: [] for name in runners}
-    rng = random.Random(0)
-    for number in range(options.rounds + 1):
-        prompts = [rng.choices(range(100, spec.folder.vocab_size), k=rng.randint(16, 96)) for _ in range(options.batch)]
-        ours = None
-        for name, run in runners.items():
-            started = time.perf_counter()
-            answers = await run(prompts, options.new_tokens)
-            rate = options.batch * options.new_tokens / (time.perf_counter() - started)
-            assert {len(answer) for answer in answers} == {options.new_tokens}
-            ours = ours or answers
-            if number > 0:  # The first round warms them up.
-                rates[name].append(rate)
-                equal = sum(one == other for one, other in zip(ours, answers, strict=True))
-                print(f"round {number}: {name:20} {rate:6.1f} tokens/s, {equal} answers equal to ours")
-    running.cancel()
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    for name, rate in medians.items():
-        print(f"median:  {name:20} {rate:6.1f} tokens/s, ours is {medians['commutator'] / rate:.2f} times that")
+
+def measure(size, model, weights, flags):
+    results = Results(model, weights)
+    chosen = [workloads(NEW_TOKENS[size])[name] for name in flags.workload]
+    if THEIRS in flags.engine:
+        for workload in chosen:
+            tuned_on = model_for_tuning(size, model)
+            results.settings[workload] = best_settings(tuned_on, weights, workload, again=flags.tune)
+    with ExitStack() as servers:
+        clients = {}
+        if OURS in flags.engine:
+            path, dtype = (model.folder, "bfloat16") if weights == "16-bit" else (model.gguf(weights), "auto")
+            arguments = ["--device", "cpu", *flags.engine_arguments]
+            if not flags.no_memory:
+                results.imports_bytes = bare_imports_bytes(path, dtype, arguments)
+            server = servers.enter_context(our_server(path, "--dtype", dtype, "--", *arguments))
+            clients[OURS] = Client(server.port)
+        for workload in chosen:
+            results.rates[workload] = take_turns(results, workload, clients.get(OURS), flags.rounds)
+        if results.imports_bytes:
+            results.peak_bytes = worker_peak_bytes(server.processes[0])
+            results.cached_tokens = clients[OURS].computed_tokens
+    return results
+
+
+def take_turns(results, workload, ours, rounds):
+    with ExitStack() as servers:
+        clients = {}
+        if ours:
+            clients[OURS] = ours
+            ours.prepare(workload)
+        if settings := results.settings.get(workload):
+            clients[THEIRS] = servers.enter_context(llamacpp_client(results.model, workload, settings))
+        rates = {engine: [] for engine in clients}
+        for number in range(rounds):
+            for engine in in_turns(clients, number):
+                rates[engine].append(clients[engine].tokens_per_s())
+    each = "; ".join(f"{engine} {' '.join(f'{rate:.1f}' for rate in own)}" for engine, own in rates.items())
+    print(f"{results.label}, {workload.title}: {each}", flush=True)
+    return rates
+
+
+def medians(rates, form, scale=1):
+    return [format(scale * statistics.median(rates[engine]), form) if engine in rates else "" for engine in ENGINES]
+
+
+def print_rates(everything):
+    rows = []
+    for results in everything:
+        for workload, rates in results.rates.items():
+            ratio = spread = ""
+            if len(rates) == len(ENGINES):
+                ratios = [ours / theirs for ours, theirs in zip(rates[OURS], rates[THEIRS], strict=True)]
+                ratio = f"{statistics.median(rates[OURS]) / statistics.median(rates[THEIRS]):.2f}"
+                spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            settings = describe(results.settings.get(workload, {}))
+            rows.append([results.label, workload.title, *medians(rates, ".1f"), ratio, spread, settings])
+    print_table(["Median tokens/s", "Workload", *ENGINES, "Ratio", "By round", "llama.cpp's settings"], rows)
+
+
+def print_bandwidth(everything, bytes_per_s):
+    rows = [
+        [results.label, *medians(rates, ".0%", results.weight_bytes / bytes_per_s)]
+        for results in everything
+        for workload, rates in results.rates.items()
+        if workload == workloads(workload.new_tokens)["one"] and workload.new_tokens > 1
+    ]
+    print_table([f"One stream's share of {bytes_per_s / 1e9:.1f} GB/s", *ENGINES], rows)
+
+
+def print_memory(everything):
+    """The cache also keeps the prefixes of finished requests. The last column does not count those as in use."""
+    rows = []
+    for results in everything:
+        if results.peak_bytes:
+            token_bytes = results.model.kv_values_per_token() * KV_BYTES_PER_VALUE
+            cached = token_bytes * results.cached_tokens
+            running = token_bytes * max(workload.streams * workload.length for workload in results.rates)
+            sizes = [results.peak_bytes, results.weight_bytes, cached, results.imports_bytes]
+            ratios = [
+                results.peak_bytes / (results.weight_bytes + kv + results.imports_bytes) for kv in (cached, running)
+            ]
+            rows.append([results.label, *(f"{size / 1e6:,.0f}" for size in sizes), *(f"{one:.2f}" for one in ratios)])
+    columns = ["Peak", "Weights", "KV cache", "Imports", "Peak / sum", "With running requests' KV only"]
+    print_table(["Our worker's memory, MB", *columns], rows)
+
+
+def main(flags):
+    print(f"{THREADS} threads, {flags.rounds} rounds, our engine's arguments: {shlex.join(flags.engine_arguments)}")
+    everything, bandwidths = [], []
+    try:
+        for size in flags.model:
+            model = find_model(size)
+            for weights in flags.format:
+                if "one" in flags.workload:
+                    bandwidths.append(read_bytes_per_s())
+                everything.append(measure(size, model, weights, flags))
+    finally:
+        # What was measured before a failure is still worth having.
+        print_rates(everything)
+        if bandwidths:
+            print_bandwidth(everything, max(bandwidths))
+        print_memory(everything)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--new-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
-    asyncio.run(main(parser.parse_args()))
+    subsets = {"model": NEW_TOKENS, "format": BYTES_PER_WEIGHT, "workload": workloads(0), "engine": ENGINES}
+    for name, choices in subsets.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=list(choices), default=list(choices))
+    parser.add_argument("--rounds", type=positive_int, default=3)
+    parser.add_argument("--tune", action="store_true", help="search for llama.cpp's best settings again")
+    parser.add_argument("--no-memory", action="store_true", help="leave out peak memory, which loads our engine twice")
+    parser.add_argument(
+        "--engine-arguments",
+        type=shlex.split,
+        default="--no-speculation",
+        metavar="FLAGS",
+        help="for our engine, after an equals sign (default: %(default)s)",
+    )
+    main(parser.parse_args())

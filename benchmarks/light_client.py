@@ -56,7 +56,9 @@ class Connection(asyncio.Protocol):
             self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         response.reads.append(data)
         response.read_s.append(time.perf_counter())
-        if not self._done.done() and (data.endswith(b"0\r\n\r\n") or not response.reads[0].startswith(b"HTTP/1.1 200")):
+        # llama-server writes the last chunk's five bytes in parts.
+        tail = data if len(data) >= 5 else response.body
+        if not self._done.done() and (tail.endswith(b"0\r\n\r\n") or not response.reads[0].startswith(b"HTTP/1.1 200")):
             self._done.set_result(response)
 
 

@@ -73,6 +73,17 @@ def download(name):
     return Model(Path(name).name, Path(source.folder))
 
 
+def gpt2():
+    """Saved anew, because its checkpoint also holds attention masks, which llama.cpp's converter refuses."""
+    model = Model("gpt2", HOME / "gpt2")
+    if not model.folder.exists():
+        if not (original := download("openai-community/gpt2")):
+            return None
+        with _writing(model.folder) as partial:
+            apart(_save_anew, original.folder, partial)
+    return model
+
+
 def random_model(name, shape):
     model = Model(f"{name}-random", HOME / f"{name}-random")
     if not model.folder.exists():
@@ -91,6 +102,14 @@ def _writing(path):
     shutil.rmtree(partial, ignore_errors=True)
     yield partial
     partial.rename(path)
+
+
+def _save_anew(original, folder):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+        kind.from_pretrained(original).save_pretrained(folder)
 
 
 def _write_weights(folder, shape):
