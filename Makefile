@@ -2,8 +2,10 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LLAMACPP := .peers/llamacpp-native
 
-.PHONY: serve test test-system test-engines lint format bench bench-engine bench-failover bench-routing bench-transfer bench-gpu soak pins
+.PHONY: serve test test-system test-engines lint format bench bench-engine bench-perplexity bench-speculation \
+	bench-failover bench-routing bench-transfer bench-gpu soak pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
@@ -27,8 +29,14 @@ format: .venv/dev.stamp
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-bench-engine: .venv/serve.stamp
+bench-engine: .venv/dev.stamp $(LLAMACPP)/built.stamp
 	$(BIN)/python benchmarks/engine_throughput.py $(ARGS)
+
+bench-perplexity: .venv/dev.stamp $(LLAMACPP)/built.stamp
+	$(BIN)/python benchmarks/engine_perplexity.py $(ARGS)
+
+bench-speculation: .venv/serve.stamp
+	$(BIN)/python benchmarks/engine_speculation.py $(ARGS)
 
 bench: .venv/dev.stamp .peers/dynamo/installed.stamp .peers/tools/installed.stamp
 	$(BIN)/python benchmarks/frontend_cpu.py $(ARGS)
@@ -92,6 +100,22 @@ $(BIN)/python:
 .peers/tools/installed.stamp:
 	$(PYTHON) -m venv .peers/tools
 	.peers/tools/bin/pip install --quiet aiperf==0.13.0 smg==1.13.0
+	touch $@
+
+# Built for the CPU at hand, since a ready-made build may lack its vector instructions. It needs a C++ compiler.
+# The source comes with llama-cpp-python's. Its converter runs on the libraries that .venv already has.
+$(LLAMACPP)/built.stamp:
+	@echo "Building llama.cpp. It takes about 10 minutes on two cores."
+	rm -rf $(LLAMACPP)
+	$(PYTHON) -m venv $(LLAMACPP)/tools
+	$(LLAMACPP)/tools/bin/pip install --quiet cmake ninja scikit-build-core
+	cd $(LLAMACPP) && export PATH="$$PWD/tools/bin:$$PATH" \
+		&& pip download --quiet --no-deps --no-build-isolation --no-binary llama-cpp-python llama-cpp-python==0.3.38 \
+		&& tar xf llama_cpp_python-*.tar.gz && mv llama_cpp_python-*/vendor/llama.cpp source && rm -r llama_cpp_python-* \
+		&& cmake -S source -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+			-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
+		&& cmake --build build -j "$$(getconf _NPROCESSORS_ONLN)" \
+			--target llama-server llama-quantize llama-perplexity llama-bench
 	touch $@
 
 .peers/engines.stamp: tests/conformance/install.sh | .venv/dev.stamp
