@@ -1,61 +1,97 @@
-"""One forward pass over a packed batch."""
+"""The forward pass. Every family takes this one path, on any of the kernels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from commutator.engines.torch.attention import KvCache, PagedBatch, Span
+from commutator.engines.torch.batch import Piece, place_embeddings
+from commutator.engines.torch.devices import to_device
+from commutator.engines.torch.kernels.interface import Kernels, StepLimits
+from commutator.engines.torch.layers import Architecture, Attention, FeedForward
 
 
-@dataclass(frozen=True)
-class Piece:
-    """One sequence's part in a step."""
-
-    span: Span
-    token_ids: Sequence[int]
-    wants_logits: bool
-    # (position in the sequence, rows): these replace the embeddings of the ids there. They may reach past the span.
-    embeddings: Sequence[tuple[int, Tensor]] = ()
-
-
-def place_embeddings(inputs: Tensor, pieces: list[Piece]) -> None:
-    row = 0
-    for piece in pieces:
-        span = piece.span
-        for offset, embeddings in piece.embeddings:
-            first, last = max(offset, span.start), min(offset + len(embeddings), span.end)
-            if first < last:
-                shift = row - span.start
-                inputs[first + shift : last + shift] = embeddings[first - offset : last - offset]
-        row += span.end - span.start
-
-
-class PagedModel:
-    def __init__(self, model: Any, cache: KvCache) -> None:
-        self._model = model
-        self.cache = cache
-        self.width: int = model.get_input_embeddings().embedding_dim
+class Model:
+    def __init__(self, architecture: Architecture, kernels: Kernels, limits: StepLimits, blocks: int) -> None:
+        """Loads the weights, and makes a cache of that many blocks."""
+        self.architecture = architecture
+        self.kernels = kernels
+        for linear in architecture.linears:
+            kernels.load(linear)
+        self.cache = kernels.allocate_cache(architecture.cache_shape, blocks, limits.block_size)
+        self._run_layers = kernels.bind(self._layers, architecture, self.cache, limits)
 
     @torch.inference_mode()
-    def forward(self, pieces: list[Piece]) -> Tensor:
-        """The logits after the last token of each piece that wants them."""
-        device = self.cache.device
-        token_ids = torch.tensor([token for piece in pieces for token in piece.token_ids], device=device)
-        positions = torch.cat([torch.arange(piece.span.start, piece.span.end) for piece in pieces])
-        inputs = self._model.get_input_embeddings()(token_ids)
-        place_embeddings(inputs, pieces)
+    def forward(self, pieces: list[Piece], carried: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """The logits that the pieces want. `carried` names rows, and gives tokens for them that are on the device."""
+        model, kernels = self.architecture, self.kernels
+        token_ids = [token for piece in pieces for token in piece.token_ids]
+        positions = [at for piece in pieces for at in range(piece.span.start, piece.span.end)]
+        long = [piece.long for piece in pieces for _ in piece.token_ids]
+        ids, places, frequency_sets = to_device(torch.tensor([token_ids, positions, long]), kernels.device)
+        if carried:
+            ids[carried[0]] = carried[1]
+        hidden = self._inputs(ids, places, pieces)
+        hidden = self._run_layers(hidden, self._angles(places, frequency_sets), [piece.span for piece in pieces])
         ends = accumulate(len(piece.token_ids) for piece in pieces)
-        last_rows = [end - 1 for end, piece in zip(ends, pieces, strict=True) if piece.wants_logits]
-        output = self._model(
-            inputs_embeds=inputs[None],
-            position_ids=positions[None].to(device),
-            use_cache=False,
-            logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=device),
-            paged_batch=PagedBatch([piece.span for piece in pieces], self.cache),
-        )
-        logits: Tensor = output.logits[0]
+        wanted = [row for end, piece in zip(ends, pieces, strict=True) for row in range(end - piece.logits, end)]
+        if len(wanted) < len(token_ids):
+            hidden = hidden[to_device(torch.tensor(wanted, dtype=torch.long), kernels.device)]
+        if model.projections:
+            hidden = kernels.linear(hidden, model.projections[1])
+        logits = kernels.linear(hidden, model.head)
+        if model.logit_scale != 1:
+            logits *= model.logit_scale
+        if cap := model.logit_softcap:
+            logits.div_(cap).tanh_().mul_(cap)
         return logits
+
+    def _inputs(self, token_ids: Tensor, positions: Tensor, pieces: list[Piece]) -> Tensor:
+        model, kernels = self.architecture, self.kernels
+        hidden = kernels.embed(model.embeddings, token_ids)
+        place_embeddings(hidden, pieces)
+        if model.embedding_scale != 1:
+            hidden *= model.embedding_scale
+        if model.projections:
+            hidden = kernels.linear(hidden, model.projections[0])
+        if model.positions:
+            hidden += kernels.embed(model.positions, positions)
+        return hidden
+
+    def _angles(self, positions: Tensor, frequency_sets: Tensor) -> Tensor:
+        """For each rotary embedding and token: the cosines, and then the sines."""
+        rotary = self.architecture.rotary
+        if rotary is None:
+            return torch.empty(0, len(positions), 0, device=positions.device)
+        angles = rotary.frequencies.index_select(1, frequency_sets).mul_(positions[:, None])
+        return torch.cat([angles.cos(), angles.sin()], 2).mul_(rotary.scales)
+
+    def _layers(self, hidden: Tensor, angles: Tensor, batch: Any) -> Tensor:
+        """It may only call the kernels, since some of them record these calls once and then replay them."""
+        kernels, scale, change = self.kernels, self.architecture.residual_scale, None
+        for residual in self.architecture.residuals:
+            inputs = kernels.add_and_norm(hidden, change, scale, residual.input_norm)
+            if isinstance(residual.body, Attention):
+                change = self._attention(inputs, residual.body, angles, batch)
+            else:
+                change = self._feed_forward(inputs, residual.body)
+            if residual.output_norm:
+                change = kernels.add_and_norm(change, None, 1.0, residual.output_norm)
+            if residual.sum_norm:
+                hidden, change = kernels.add_and_norm(hidden, change, scale, residual.sum_norm), None
+        return kernels.add_and_norm(hidden, change, scale, self.architecture.last_norm)
+
+    def _attention(self, inputs: Tensor, attention: Attention, angles: Tensor, batch: Any) -> Tensor:
+        kernels = self.kernels
+        own_angles = None if attention.rotary is None else angles[attention.rotary]
+        attended = kernels.attend(kernels.linear(inputs, attention.projection), attention, own_angles, batch)
+        return kernels.linear(attended, attention.output)
+
+    def _feed_forward(self, inputs: Tensor, part: FeedForward) -> Tensor:
+        kernels = self.kernels
+        if part.router is None:
+            return kernels.linear(kernels.activate(kernels.linear(inputs, part.up), part.activation), part.down)
+        routing = kernels.route(kernels.linear(inputs, part.router.scores), part.router)
+        inner = kernels.activate(kernels.linear(inputs, part.up, routing), part.activation)
+        return kernels.combine(kernels.linear(inner, part.down, routing), routing)

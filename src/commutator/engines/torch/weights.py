@@ -1,8 +1,11 @@
 """Weights as a file holds them. They are read a few rows at a time, so that a model is never in memory twice."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +22,11 @@ class Quantization:
     zero: int
     group: int = 32
     has_minimums: bool = False
+
+    @property
+    def planes(self) -> list[tuple[int, int]]:
+        """Codes are packed in fields whose widths divide a byte. These are each field's lowest bit and its width."""
+        return [(0, self.bits)] if self.bits in (4, 8) else [(0, 4), (4, self.bits - 4)]
 
 
 INT8 = Quantization(8, 128)
@@ -114,6 +122,29 @@ class Stored:
             return _to_int8(rows) if isinstance(wanted, Quantization) else widen(rows).to(wanted)
 
         return replace(self, format=wanted, read=read)
+
+
+def stacked(matrices: list[Stored]) -> Stored:
+    """One below the other. They must have the same format and the same columns."""
+    starts = [0, *accumulate(matrix.rows for matrix in matrices)]
+
+    def read(start: int, end: int) -> Rows:
+        runs, number = [], bisect_right(starts, start) - 1
+        while starts[number] < end:
+            matrix, first = matrices[number], starts[number]
+            runs.append(matrix.read(max(start - first, 0), min(end - first, matrix.rows)))
+            number += 1
+        return runs[0] if len(runs) == 1 else _concatenated(runs)
+
+    return Stored((starts[-1], matrices[0].columns), matrices[0].format, read)
+
+
+def _concatenated(runs: list[Any]) -> Rows:
+    if not isinstance(runs[0], Quantized):
+        return torch.cat(runs)
+    form = runs[0].format
+    minimums = torch.cat([run.minimums for run in runs]) if form.has_minimums else None
+    return Quantized(form, torch.cat([run.codes for run in runs]), torch.cat([run.scales for run in runs]), minimums)
 
 
 # By the names that the tensors have in a transformers checkpoint.

@@ -1,0 +1,66 @@
+"""What a set of kernels must provide. Activations have a row for each token of the step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from commutator.engines.torch.batch import Span
+from commutator.engines.torch.cache import CacheShape, KvCache
+from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
+
+# Takes the hidden states, the rotary angles, and the kernels' own description of the batch.
+Layers = Callable[[Tensor, Tensor, Any], Tensor]
+# Takes the hidden states, the rotary angles and the spans. Its result is valid until it is called again.
+BoundLayers = Callable[[Tensor, Tensor, list[Span]], Tensor]
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int
+    sequences: int
+    context_length: int
+    block_size: int
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    # Of the activations.
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+
+    def scratch_bytes(self, architecture: Architecture, limits: StepLimits) -> int:
+        """The most that a step needs beside the weights, the cache, its activations and its logits."""
+
+    def load(self, linear: Linear) -> None:
+        """Reads the weights, and sets `linear.loaded`."""
+
+    def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KvCache: ...
+
+    def bind(self, layers: Layers, architecture: Architecture, cache: KvCache, limits: StepLimits) -> BoundLayers:
+        """Prepares to run `layers` at every step."""
+
+    def embed(self, table: Linear, ids: Tensor) -> Tensor: ...
+
+    def linear(self, inputs: Tensor, linear: Linear, routing: Any = None) -> Tensor:
+        """With `routing`, the result has a row for each expert that each token chose. The input may have too."""
+
+    def add_and_norm(self, hidden: Tensor, change: Tensor | None, scale: float, norm: Norm | None) -> Tensor:
+        """Adds `change` times `scale` to `hidden` in place, and returns its norm."""
+
+    def activate(self, inputs: Tensor, activation: Activation) -> Tensor: ...
+
+    def attend(self, projected: Tensor, attention: Attention, angles: Tensor | None, batch: Any) -> Tensor:
+        """Writes all of the step's keys and values to the cache, and only then attends. It may change `projected`."""
+
+    def route(self, scores: Tensor, router: Router) -> Any:
+        """Chooses each token's experts."""
+
+    def combine(self, outputs: Tensor, routing: Any) -> Tensor:
+        """The weighted sum of each token's experts."""
+
+    def draw(self, scores: Tensor, seeds: Tensor) -> Tensor:
+        """For each row, a draw from its softmax that depends on its seed alone. A negative seed takes the best."""

@@ -1,0 +1,152 @@
+"""The parts that every supported model is made of. They are plain data, and the kernels do the work."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from commutator.engines.torch.cache import CacheShape
+from commutator.engines.torch.weights import Stored
+
+
+@dataclass(eq=False)
+class Linear:
+    """A matrix product. Embedding tables are kept in this form too, since many models also use theirs as the head."""
+
+    # Each has the shape (experts, outputs, inputs), and their outputs lie side by side. There are several only where
+    # a file stores projections that we join in different formats.
+    parts: list[Stored]
+    # (experts, outputs)
+    bias: Tensor | None = None
+    # The weights in memory, in the form that the kernels chose when they loaded them.
+    loaded: Any = field(default=None, repr=False)
+
+    @property
+    def experts(self) -> int:
+        return self.parts[0].shape[0]
+
+    @property
+    def outputs(self) -> int:
+        return sum(part.shape[1] for part in self.parts)
+
+    @property
+    def inputs(self) -> int:
+        return self.parts[0].columns
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMS norm, or with `centered` layer norm. A row that is wider than `weight` is normed in runs of that width."""
+
+    weight: Tensor
+    epsilon: float
+    centered: bool = False
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Activation:
+    """If `gated`, the function of a row's first half is multiplied by its second half."""
+
+    # `clamped_swiglu` is gpt-oss's: `gate * sigmoid(alpha * gate) * (up + 1)`, with both inputs held within `limit`.
+    function: Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "clamped_swiglu"]
+    gated: bool
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    layer: int
+    # Gives each token's queries, then its keys, then its values.
+    projection: Linear
+    output: Linear
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    # For each head, a score that takes part in the softmax and has no value.
+    sinks: Tensor | None = None
+    # For the queries and for the keys.
+    norms: tuple[Norm, Norm] | None = None
+    # Which of the model's rotary embeddings it uses, if any.
+    rotary: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    scores: Linear
+    top_k: int
+    # The chosen experts' weights are scaled to sum to 1.
+    normalizes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    up: Linear
+    activation: Activation
+    down: Linear
+    router: Router | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """Half of a layer. Families differ in where they put its norms."""
+
+    body: Attention | FeedForward
+    input_norm: Norm | None = None
+    output_norm: Norm | None = None
+    # Of the sum of the input and the output.
+    sum_norm: Norm | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    # (rotary embeddings, 2, pairs of columns). The second set is for long sequences, and differs only with longrope.
+    frequencies: Tensor
+    # (rotary embeddings, 1, 1). It multiplies the cosines and the sines.
+    scales: Tensor
+    # With longrope, a sequence of more tokens than this is long.
+    short_tokens: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    embeddings: Linear
+    residuals: list[Residual]
+    last_norm: Norm | None
+    head: Linear
+    # Every one, so that each is loaded and counted once.
+    linears: list[Linear]
+    rotary: Rotary | None = None
+    # Learned position embeddings.
+    positions: Linear | None = None
+    # Into the layers and out of them, for a model whose embeddings have another width.
+    projections: tuple[Linear, Linear] | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [one.body for one in self.residuals if isinstance(one.body, Attention)]
+
+    @property
+    def feed_forwards(self) -> list[FeedForward]:
+        return [one.body for one in self.residuals if isinstance(one.body, FeedForward)]
+
+    @property
+    def width(self) -> int:
+        return self.attentions[0].projection.inputs
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        first = self.attentions[0]
+        return CacheShape(len(self.attentions), first.kv_heads, first.head_size)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.bytes for linear in self.linears for part in linear.parts)
