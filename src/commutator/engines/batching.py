@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +27,7 @@ from commutator.protocol.messages import (
 )
 from commutator.runtime.network import Listening
 from commutator.scheduling.scheduler import Chunk, Scheduler, Sequence, Step
+from commutator.scheduling.speculation import Predictor, Speculator
 from commutator.transfer.offer import Offers
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ class Job(Sequence):
     received_tokens: int = 0
     # A finished prefill's blocks, kept for a decode worker to read.
     pinned: list[int] = field(default_factory=list)
+    predictor: Predictor = field(default_factory=Predictor)
 
     @property
     def generated_count(self) -> int:
@@ -75,7 +78,7 @@ class Runner(Protocol):
         """Whether `run` can be called for the next step before this one's samples are known."""
 
     def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
-        """One sample for each chunk that samples, in order. Must not block the event loop."""
+        """One sample for each chunk that samples and for each token of its draft. Must not block the event loop."""
 
 
 def add_scheduler_arguments(parser: EngineArguments) -> None:
@@ -99,13 +102,21 @@ def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
 
 class BatchingEngine(TokenEngine):
     def __init__(
-        self, scheduler: Scheduler[Job], runner: Runner, *, context_length: int, vocab_size: int, listening: Listening
+        self,
+        scheduler: Scheduler[Job],
+        runner: Runner,
+        *,
+        context_length: int,
+        vocab_size: int,
+        listening: Listening,
+        speculator: Speculator | None = None,
     ) -> None:
         self.kv_layout = runner.kv.layout
         self._listening = listening
         self._offers: Offers | None = None
         self.scheduler = scheduler
         self.runner = runner
+        self.speculator = speculator
         self.limits = EngineLimits(context_length, scheduler.block_size, scheduler.max_sequences)
         self._context_length = context_length
         self._vocab_size = vocab_size
@@ -163,23 +174,31 @@ class BatchingEngine(TokenEngine):
 
     async def run(self, kv: KvSink) -> None:
         running: list[tuple[Step[Job], Awaitable[list[Sample]]]] = []
+        drafts: dict[Job, tuple[int, ...]] = {}
         try:
             while True:
                 self._changed.clear()
-                step = self.scheduler.plan()
+                step = self.scheduler.plan(drafts)
+                if not running:
+                    began = time.perf_counter()
                 for fetch in step.fetches:
                     fetch.sequence.fetching = asyncio.create_task(self._fetch(fetch))
                 if step.chunks:
                     running.append((step, self.runner.run(step)))
                 elif not running:
                     await self._changed.wait()
-                while len(running) > (1 if step.chunks and self.runner.may_run_ahead(step) else 0):
+                runs_ahead = bool(step.chunks) and not drafts and self.runner.may_run_ahead(step)
+                drafts = {}
+                # A draft follows a sequence's last token, so every earlier step must have ended before it is checked.
+                while len(running) > (runs_ahead and not drafts):
                     earliest, result = running.pop(0)
                     samples = await result
                     # Events before outputs: a router knows of a prefix by the time its client can ask again.
                     kv.update(*self.scheduler.pool.take_events())
-                    for chunk, sample in zip((one for one in earliest.chunks if one.samples), samples, strict=True):
-                        self._deliver(chunk.sequence, sample)
+                    self._deliver_step(earliest, samples)
+                    if self.speculator:
+                        seconds, began = time.perf_counter() - began, time.perf_counter()
+                        drafts = self._propose(self.speculator, earliest, seconds)
         except BaseException as error:
             cause = f"{type(error).__name__}: {error}" if isinstance(error, Exception) else "it was shut down"
             self._death = engine_lost(f"The engine stopped: {cause}")
@@ -223,6 +242,26 @@ class BatchingEngine(TokenEngine):
             ending_ids=request.stopping.ending_ids(),
             outputs=Channel(MAX_UNREAD_OUTPUTS),
         )
+
+    def _deliver_step(self, step: Step[Job], samples: list[Sample]) -> None:
+        row = 0
+        for chunk in (one for one in step.chunks if one.samples):
+            job = chunk.sequence
+            self._deliver(job, samples[row])
+            for number, guess in enumerate(chunk.draft, row):
+                if samples[number].token_id != guess or job not in self._jobs:
+                    break
+                self.scheduler.accept(job)
+                self._deliver(job, samples[number + 1])
+            row += 1 + len(chunk.draft)
+
+    def _propose(self, speculator: Speculator, step: Step[Job], seconds: float) -> dict[Job, tuple[int, ...]]:
+        speculator.observe(step, seconds)
+        jobs = [chunk.sequence for chunk in step.chunks if chunk.samples and chunk.sequence in self._jobs]
+        # A grammar's state follows one token at a time.
+        free = [job for job in jobs if not job.grammar]
+        drafts = speculator.propose([(job.predictor, job.tokens) for job in free], len(jobs))
+        return {job: draft for job, draft in zip(free, drafts, strict=True) if draft}
 
     def _deliver(self, job: Job, sample: Sample) -> None:
         request = job.request

@@ -3,6 +3,9 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+# Set in the hash of a block that was computed for a long sequence, whose KV differs from a short one's under longrope.
+LONG = 1 << 64
+
 
 class BlockPool:
     def __init__(self, size: int) -> None:
@@ -73,6 +76,10 @@ class BlockPool:
         return block
 
     def _record(self, block_hash: int, *, stored: bool) -> None:
+        # Routers know one hash for both kinds of block, and it is stored for as long as either is.
+        if block_hash ^ LONG in self._block_of:
+            return
+        block_hash &= ~LONG
         # Changes to one hash alternate, so a second one undoes the first.
         if self._changes.pop(block_hash, None) is None:
             self._changes[block_hash] = stored

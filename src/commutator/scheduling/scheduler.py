@@ -2,14 +2,16 @@
 
 There are no prefill and decode phases: a sequence has tokens whose KV is missing, and a step has a budget of tokens.
 `plan` assumes that its step will run, and never needs a token's value, so the next step can be planned while this one
-runs. The owner must run every planned step whole and in order, even for a sequence that has finished meanwhile.
+runs. The owner must run every planned step whole and in order, even for a sequence that has finished meanwhile. Only
+a step with draft tokens must end before the next is planned.
 """
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from commutator.scheduling.block_pool import BlockPool
+from commutator.scheduling.block_pool import LONG, BlockPool
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +30,8 @@ class Sequence:
     offered_blocks: int = field(default=0, init=False)
     # Tokens found in the cache when the sequence first started.
     cached_tokens: int | None = field(default=None, init=False)
+    # It had more than the scheduler's `short_tokens` when it last started.
+    long: bool = field(default=False, init=False)
 
 
 SequenceT = TypeVar("SequenceT", bound=Sequence)
@@ -42,6 +46,9 @@ class Chunk(Generic[SequenceT]):
     end: int
     blocks: list[int]
     samples: bool
+    # Guesses at the tokens that follow `end`. Their KV is computed too, and a token is sampled after each.
+    draft: tuple[int, ...] = ()
+    long: bool = False
 
 
 @dataclass(slots=True)
@@ -52,12 +59,16 @@ class Step(Generic[SequenceT]):
 
 
 class Scheduler(Generic[SequenceT]):
-    def __init__(self, *, blocks: int, block_size: int, max_sequences: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, *, blocks: int, block_size: int, max_sequences: int, max_step_tokens: int, short_tokens: int | None = None
+    ) -> None:
+        """With longrope, all of a sequence's KV changes once it has more than `short_tokens`, so it starts again."""
         self.pool = BlockPool(blocks)
         self.block_size = block_size
         self.max_sequences = max_sequences
         self.preemptions = 0
         self._max_step_tokens = max_step_tokens
+        self._short_tokens = short_tokens or self.capacity_tokens
         self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
         # Oldest first.
         self._running: dict[SequenceT, None] = {}
@@ -83,12 +94,15 @@ class Scheduler(Generic[SequenceT]):
         sequence.blocks = []
         sequence.computed = sequence.offered_blocks = 0
 
-    def plan(self) -> Step[SequenceT]:
+    def plan(self, drafts: Mapping[SequenceT, tuple[int, ...]] | None = None) -> Step[SequenceT]:
+        """`drafts` are checked as far as the step has room left for them."""
         step: Step[SequenceT] = Step()
         budget = self._max_step_tokens
         preemptions = self.preemptions
         for sequence in list(self._running):
-            if budget and sequence.length < sequence.max_length and self._make_room(sequence):
+            if self._short_tokens < sequence.length < sequence.max_length and not sequence.long:
+                self._restart(sequence)
+            elif budget and sequence.length < sequence.max_length and self._make_room(sequence):
                 budget -= self._advance(sequence, budget, step)
         # After a preemption, a newcomer would only take the blocks that were just found to be short.
         while budget and self._waiting and self.preemptions == preemptions:
@@ -102,7 +116,15 @@ class Scheduler(Generic[SequenceT]):
             else:
                 self._running[sequence] = None
                 budget -= self._advance(sequence, budget, step)
+        if drafts:
+            for chunk in step.chunks:
+                budget -= self._add_draft(chunk, drafts.get(chunk.sequence, ())[:budget])
         return step
+
+    def accept(self, sequence: SequenceT) -> None:
+        """The next token of its draft is the one that was sampled, so that token's KV and the sample after it hold."""
+        sequence.computed += 1
+        sequence.length += 1
 
     def quiet_steps(self) -> int:
         """How many of the next steps would only decode, with nothing starting, ending or taking a block."""
@@ -140,7 +162,9 @@ class Scheduler(Generic[SequenceT]):
         if len(self._running) + len(self._receiving) >= self.max_sequences:
             return False
         # The last token is always computed, because sampling needs its logits.
-        hits = self.pool.match(sequence.hashes[: (sequence.length - 1) // self.block_size])
+        hashes = sequence.hashes[: (sequence.length - 1) // self.block_size]
+        sequence.long = sequence.length > self._short_tokens
+        hits = self.pool.match((one | LONG for one in hashes) if sequence.long else hashes)
         # Room for the whole prompt at once, or long prompts would preempt each other halfway.
         blocks = self.pool.take(hits, self._blocks_for(sequence.length) - len(hits))
         if blocks is None:
@@ -157,7 +181,7 @@ class Scheduler(Generic[SequenceT]):
         """Give a running sequence blocks for its length, at the cost of younger ones. False if it was preempted."""
         while sequence in self._running:
             missing = self._blocks_for(sequence.length) - len(sequence.blocks)
-            if missing == 0:
+            if missing <= 0:
                 return True
             if blocks := self.pool.take([], missing):
                 sequence.blocks += blocks
@@ -167,6 +191,9 @@ class Scheduler(Generic[SequenceT]):
 
     def _preempt(self, sequence: SequenceT) -> None:
         self.preemptions += 1
+        self._restart(sequence)
+
+    def _restart(self, sequence: SequenceT) -> None:
         self.finish(sequence)
         if sequence.length < sequence.max_length:
             self._waiting[sequence] = None
@@ -176,7 +203,7 @@ class Scheduler(Generic[SequenceT]):
         start = sequence.computed
         end = sequence.computed = min(sequence.length, start + budget)
         samples = end == sequence.length
-        step.chunks.append(Chunk(sequence, start, end, sequence.blocks, samples))
+        step.chunks.append(Chunk(sequence, start, end, sequence.blocks, samples, long=sequence.long))
         if samples:
             sequence.length += 1
         # Offered before the step runs, so that requests in one step share a prefix. That is safe because a layer
@@ -184,10 +211,21 @@ class Scheduler(Generic[SequenceT]):
         self._offer_blocks(sequence)
         return end - start
 
+    def _add_draft(self, chunk: Chunk[SequenceT], draft: tuple[int, ...]) -> int:
+        sequence = chunk.sequence
+        last = sequence.max_length - 1 if sequence.long else min(sequence.max_length - 1, self._short_tokens)
+        draft = draft[: last - chunk.end] if chunk.samples and not self._waiting else ()
+        # A guess is never worth a preemption.
+        missing = min(self._blocks_for(chunk.end + len(draft)) - len(sequence.blocks), self.pool.free)
+        sequence.blocks += self.pool.take([], missing) or []
+        chunk.draft = draft[: len(sequence.blocks) * self.block_size - chunk.end]
+        return len(chunk.draft)
+
     def _offer_blocks(self, sequence: SequenceT) -> None:
         full = min(sequence.computed // self.block_size, len(sequence.hashes))
         while sequence.offered_blocks < full:
-            self.pool.cache(sequence.blocks[sequence.offered_blocks], sequence.hashes[sequence.offered_blocks])
+            block_hash = sequence.hashes[sequence.offered_blocks] | LONG * sequence.long
+            self.pool.cache(sequence.blocks[sequence.offered_blocks], block_hash)
             sequence.offered_blocks += 1
 
     def _blocks_for(self, tokens: int) -> int:

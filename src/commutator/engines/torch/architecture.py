@@ -53,7 +53,6 @@ class ArchitectureReader:
         self._choose_format = choose_format
         self._device = device
         self._names = {module: plain_name(f"{name}.") for name, module in model.named_modules()}
-        self._linears: list[Linear] = []
         self._missing: list[str] = []
         # The kinds of layer that have a rotary embedding of their own.
         self._rotary_kinds: list[str | None] = []
@@ -74,7 +73,6 @@ class ArchitectureReader:
             residuals,
             self._norm(_child(body, "norm", "ln_f", "final_layer_norm")),
             head,
-            self._linears,
             self._rotary(),
             self._positions(_child(body, "wpe", "embed_positions")),
             inward and (self._linear(inward), self._linear(outward)),
@@ -200,8 +198,7 @@ class ArchitectureReader:
             by_expert = list(zip(*group, strict=True))
             whole = stacked([matrix for expert in by_expert for matrix in expert])
             parts.append(replace(whole, shape=(len(by_expert), whole.rows // len(by_expert), whole.columns)))
-        self._linears.append(Linear(parts, torch.cat(biases, 1) if biases else None))
-        return self._linears[-1]
+        return Linear(parts, torch.cat(biases, 1) if biases else None)
 
     def _positions(self, table: Any) -> Linear | None:
         if table is None:

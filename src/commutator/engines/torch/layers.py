@@ -1,6 +1,7 @@
 """The parts that every supported model is made of. They are plain data, and the kernels do the work."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from torch import Tensor
@@ -74,6 +75,10 @@ class Attention:
     # Which of the model's rotary embeddings it uses, if any.
     rotary: int | None = None
 
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.projection, self.output]
+
 
 @dataclass(frozen=True, eq=False)
 class Router:
@@ -89,6 +94,10 @@ class FeedForward:
     activation: Activation
     down: Linear
     router: Router | None = None
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [*([self.router.scores] if self.router else []), self.up, self.down]
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +127,6 @@ class Architecture:
     residuals: list[Residual]
     last_norm: Norm | None
     head: Linear
-    # Every one, so that each is loaded and counted once.
-    linears: list[Linear]
     rotary: Rotary | None = None
     # Learned position embeddings.
     positions: Linear | None = None
@@ -148,5 +155,21 @@ class Architecture:
         return CacheShape(len(self.attentions), first.kv_heads, first.head_size)
 
     @property
+    def linears(self) -> list[Linear]:
+        """Each one once, in the order that a step uses them."""
+        inner = [linear for one in self.residuals for linear in one.body.linears]
+        used = [self.positions, *(self.projections or ()), *inner, self.head, self.embeddings]
+        return [linear for linear in dict.fromkeys(used) if linear]
+
+    @cached_property
     def weight_bytes(self) -> int:
         return sum(part.bytes for linear in self.linears for part in linear.parts)
+
+    def first_part(self, residuals: int, tokens: int) -> "Architecture":
+        """A model of this one's first layers and first tokens."""
+
+        def cut(table: Linear) -> Linear:
+            rows = min(tokens, table.outputs)
+            return Linear([replace(table.parts[0], shape=(1, rows, table.inputs))])
+
+        return replace(self, embeddings=cut(self.embeddings), residuals=self.residuals[:residuals], head=cut(self.head))

@@ -1,19 +1,27 @@
-"""How much KV cache fits beside the weights."""
+"""How much KV cache, and how long a context, fit beside the weights."""
 
+from bisect import bisect_right
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from commutator.engines.torch.kernels.interface import Kernels, StepLimits
+from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.support import USE_VLLM
 from commutator.protocol.errors import SetupError
+from commutator.scheduling.speculation import MAX_ROWS
 
 _GIB = 1 << 30
 # The rest is for other programs, the allocator's slack and, on a GPU, the driver.
 _USABLE_SHARE = 0.9
 # A CPU is too slow to make use of more, and the memory is shared with everything else on the machine.
-MAX_HOST_CACHE_BYTES = 4 * _GIB
+_MAX_HOST_CACHE_BYTES = 4 * _GIB
+# Python and torch on a host, and the libraries' workspaces on a GPU.
+_RUNTIME_BYTES = 768 << 20
+# Of a step's logits, in float32: the model's, the log-probabilities, and two that the sampler sorts and masks.
+_LOGIT_COPIES = 4
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -27,27 +35,49 @@ def host_memory_bytes() -> int:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    device: str
+    architecture: Architecture
+    kernels: Kernels
+    # With the longest context that is wanted.
+    limits: StepLimits
     # This worker's share of the device's memory, or what is free of it.
     share_bytes: int
-    weight_bytes: int
-    # Activations, logits and the runtime itself.
-    working_bytes: int
-    block_bytes: int
 
-    def cache_blocks(self, requested: int | None, max_cache_bytes: int | None) -> int:
-        room = int(self.share_bytes * _USABLE_SHARE) - self.weight_bytes - self.working_bytes
-        needed = self.block_bytes * (requested or 1)
-        if room < needed:
+    def cache_blocks(self, requested: int | None) -> int:
+        """Scratch space grows with the context, so only the context that the cache can hold is counted."""
+        limits, usable = self.limits, int(self.share_bytes * _USABLE_SHARE)
+        most = limits.sequences * -(-limits.context_length // limits.block_size)
+        if self.kernels.device.type == "cpu":
+            most = min(most, max(1, _MAX_HOST_CACHE_BYTES // self._block_bytes))
+        fitting = bisect_right(range(1, (requested or most) + 1), usable, key=self._total_bytes)
+        if fitting < (needed := requested or 1):
             fix = (
-                "Use fewer --kv-cache-blocks"
-                if room >= self.block_bytes
-                else "Use fewer workers, a smaller --dtype or --context-length"
+                f"Use at most {fitting} --kv-cache-blocks"
+                if fitting
+                else "Use fewer workers, a quantized model (`-- --quantization int8`)"
             )
             raise SetupError(
-                f"The model does not fit: its weights take {self.weight_bytes / _GIB:.1f} GiB, running it "
-                f"{self.working_bytes / _GIB:.1f} GiB and the KV cache {needed / _GIB:.1f} GiB, and this worker "
-                f"may use {self.share_bytes * _USABLE_SHARE / _GIB:.1f} GiB of {self.device} memory. "
-                f"{fix}, or several GPUs. {USE_VLLM}"
+                f"The model does not fit: its weights take {self.architecture.weight_bytes / _GIB:.1f} GiB, running it "
+                f"{self._working_bytes(needed) / _GIB:.1f} GiB and the KV cache "
+                f"{needed * self._block_bytes / _GIB:.1f} GiB, and this worker may use {usable / _GIB:.1f} GiB of "
+                f"{'host' if self.kernels.device.type == 'cpu' else 'GPU'} memory. {fix}, or several GPUs. {USE_VLLM}"
             )
-        return requested or max(1, min(room, max_cache_bytes or room) // self.block_bytes)
+        return fitting
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.architecture.cache_shape.bytes_per_token(self.kernels.cache_dtype) * self.limits.block_size
+
+    def _total_bytes(self, blocks: int) -> int:
+        return self.architecture.weight_bytes + self._working_bytes(blocks) + blocks * self._block_bytes
+
+    def _working_bytes(self, blocks: int) -> int:
+        model, limits = self.architecture, self.limits
+        limits = replace(limits, context_length=min(limits.context_length, blocks * limits.block_size))
+        widest = max(
+            (part.router.top_k if part.router else 1) * (part.up.outputs + 2 * part.down.inputs + 2 * model.width)
+            for part in model.feed_forwards
+        )
+        widths = widest + 4 * model.width + 3 * model.attentions[0].projection.outputs
+        logits = _LOGIT_COPIES * 4 * min(limits.tokens, max(limits.sequences, MAX_ROWS)) * model.head.outputs
+        activations = limits.tokens * widths * self.kernels.dtype.itemsize
+        return _RUNTIME_BYTES + activations + logits + self.kernels.scratch_bytes(model, limits)

@@ -1,85 +1,87 @@
-"""Runs each step on a thread of its own, so that the worker's event loop stays free."""
+"""Runs each step on a thread of its own, so that the worker's event loop stays free.
+
+That thread is given its next step while it runs this one. The token that a sequence has just been given is then known
+only to the device, and is carried over there.
+"""
 
 import asyncio
+from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import Tensor
 
 from commutator.engines.batching import Job, Sample
-from commutator.engines.torch.attention import KvCache, Span
+from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.cache import CacheContents
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.media import read_embeddings
-from commutator.engines.torch.model import PagedModel, Piece
-from commutator.engines.torch.sampler import sample
-from commutator.protocol.messages import TokenIds
+from commutator.engines.torch.model import Model
+from commutator.engines.torch.sampler import Choices, Row, choose, needs_its_past
 from commutator.scheduling.scheduler import Step
 
 
-class _Contents:
-    """The cache as a handoff sees it."""
-
-    def __init__(self, cache: KvCache, thread: ThreadPoolExecutor) -> None:
-        self._cache = cache
-        self._thread = thread
-        self._by_token = cache.slots.permute(2, 0, 1, 3, 4)
-        self.layout = f"torch {str(cache.slots.dtype).removeprefix('torch.')} {list(self._by_token.shape[1:])}"
-        self.token_bytes = self._by_token[0].numel() * cache.slots.itemsize
-
-    @torch.inference_mode()
-    def gather(self, blocks: list[int], tokens: TokenIds, start: int, end: int) -> Tensor:
-        return self._by_token[self._slots(blocks, start, end)].contiguous()
-
-    def empty(self, count: int) -> Tensor:
-        return self._by_token.new_empty((count, *self._by_token.shape[1:]))
-
-    async def scatter(self, blocks: list[int], tokens: TokenIds, start: int, contents: Tensor) -> None:
-        @torch.inference_mode()
-        def write() -> None:
-            self._by_token[self._slots(blocks, start, start + len(contents))] = contents
-
-        # On the model's thread, which keeps it ahead of any step that is given these blocks later.
-        await asyncio.get_running_loop().run_in_executor(self._thread, write)
-
-    def _slots(self, blocks: list[int], start: int, end: int) -> Tensor:
-        positions, size = torch.arange(start, end), self._cache.block_size
-        return to_device(torch.tensor(blocks)[positions // size] * size + positions % size, self._cache.device)
-
-
-class ThreadedRunner:
-    def __init__(self, cache: KvCache, width: int, grammars: Grammars) -> None:
-        self._width, self._dtype = width, cache.slots.dtype
+class TorchRunner:
+    def __init__(self, model: Model, grammars: Grammars) -> None:
+        self.model = model
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
-        self.kv = _Contents(cache, self._thread)
+        if model.kernels.name == "cpu":
+            _keep_torch_to_itself(self._thread)
+        # Waits for a GPU's results, so that the model's thread is free to launch more.
+        self._waiter = ThreadPoolExecutor(1, thread_name_prefix="results")
+        self.kv = CacheContents(model.cache, self._thread)
+        # Each job's row among the last step's choices.
+        self._rows: dict[Job, int] = {}
+        self._last: Choices | None = None
 
     async def prepare(self, job: Job) -> None:
         if job.request.media:
-            job.embeddings = await read_embeddings(job.request, self._width, self._dtype)
+            width = self.model.architecture.embeddings.inputs
+            job.embeddings = await read_embeddings(job.request, width, self.model.kernels.dtype)
         if job.request.json_schema:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 
-
-class TorchRunner(ThreadedRunner):
-    def __init__(self, model: PagedModel, grammars: Grammars) -> None:
-        super().__init__(model.cache, model.width, grammars)
-        self.model = model
-
     def may_run_ahead(self, step: Step[Job]) -> bool:
-        return False
+        # A finished prefill's blocks are pinned when its token arrives, and a further plan could take them first.
+        jobs = (chunk.sequence for chunk in step.chunks if chunk.samples)
+        return not any(needs_its_past(job) or job.request.prefill_only for job in jobs)
 
-    async def run(self, step: Step[Job]) -> list[Sample]:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._compute, step)
+    def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
+        # Read here, since the event loop appends to these tokens while the model's thread works.
+        pieces, rows, targets, sources, end = [], [], [], [], 0
+        for chunk in step.chunks:
+            job, draft = chunk.sequence, chunk.draft
+            span = Span(chunk.start, chunk.end + len(draft), chunk.blocks)
+            token_ids = [*job.tokens[chunk.start : chunk.end], *draft]
+            end += span.end - span.start
+            if len(token_ids) < span.end - span.start:
+                token_ids.append(0)
+                targets.append(end - 1)
+                sources.append(self._rows[job])
+            wanted = chunk.samples + len(draft)
+            pieces.append(Piece(span, token_ids, wanted, job.embeddings, chunk.long))
+            rows += [Row(job, chunk.end + number, draft[:number]) for number in range(wanted)]
+        self._rows = {row.job: number for number, row in enumerate(rows)}
+        kernels, loop = self.model.kernels, asyncio.get_running_loop()
 
-    def _compute(self, step: Step[Job]) -> list[Sample]:
-        pieces = [
-            Piece(
-                Span(chunk.start, chunk.end, chunk.blocks),
-                chunk.sequence.tokens[chunk.start : chunk.end],
-                chunk.samples,
-                chunk.sequence.embeddings,
-            )
-            for chunk in step.chunks
-        ]
-        return sample(self.model.forward(pieces), [chunk.sequence for chunk in step.chunks if chunk.samples])
+        def launch() -> Choices:
+            carried = None
+            if targets:
+                assert self._last is not None
+                places = to_device(torch.tensor([targets, sources]), kernels.device)
+                carried = places[0], self._last.token_ids[places[1]]
+            self._last = choose(self.model.forward(pieces, carried), rows, kernels)
+            return self._last
+
+        if kernels.device.type == "cpu":
+            return loop.run_in_executor(self._thread, lambda: launch().samples())
+        launched = self._thread.submit(launch)
+        return loop.run_in_executor(self._waiter, lambda: launched.result().samples())
+
+
+def _keep_torch_to_itself(thread: ThreadPoolExecutor) -> None:
+    """Torch's own threads would spin on the cores that the compiled kernels need. Other threads keep their number."""
+    count = thread.submit(torch.get_num_threads).result()
+    thread.submit(torch.set_num_threads, 1).result()
+    torch.set_num_threads(count)

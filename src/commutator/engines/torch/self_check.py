@@ -1,0 +1,53 @@
+"""Checks at start that a set of kernels agrees with the reference on this machine, for this model's own shapes."""
+
+import random
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.kernels.interface import Kernels, StepLimits
+from commutator.engines.torch.kernels.reference import ReferenceKernels
+from commutator.engines.torch.layers import Architecture
+from commutator.engines.torch.model import Model
+
+# Two layers, since many families alternate between two kinds.
+_RESIDUALS = 4
+_VOCABULARY = 512
+_PROMPT_TOKENS = (150, 7, 33)
+# Of the logits' spread. Rounding stays far below it, and a wrong kernel lands far above.
+_TOLERANCE = 0.1
+
+
+def disagreement(architecture: Architecture, kernels: Kernels, limits: StepLimits) -> str | None:
+    """Runs the model's first layers on both. Gives what went wrong, if anything did."""
+    limits = StepLimits(sum(_PROMPT_TOKENS), len(_PROMPT_TOKENS), max(_PROMPT_TOKENS) + 1, limits.block_size)
+    small = architecture.first_part(_RESIDUALS, _VOCABULARY)
+    try:
+        expected = _logits(small, ReferenceKernels(kernels.device, kernels.dtype), limits)
+        found = _logits(small, kernels, limits)
+    except torch.OutOfMemoryError:
+        # The memory plan comes next, and says why.
+        return None
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()[-300:]} (Triton needs a C compiler and Python's headers)"
+    finally:
+        for linear in small.linears:
+            linear.loaded = None
+        torch.cuda.empty_cache()
+    # A near tie between two experts can fall either way, so the median row of each step is judged.
+    errors = [((own - right).std(1) / right.std(1)).median() for own, right in zip(found, expected, strict=True)]
+    worst = float(torch.stack(errors).max())
+    return None if worst <= _TOLERANCE else f"their logits differ from PyTorch's by {worst:.0%}"
+
+
+def _logits(architecture: Architecture, kernels: Kernels, limits: StepLimits) -> list[Tensor]:
+    """Of some prompts, and then of a step that decodes them."""
+    each = -(-limits.context_length // limits.block_size)
+    model, rng = Model(architecture, kernels, limits, each * limits.sequences), random.Random(0)
+    tokens = range(architecture.head.outputs)
+    spans = [Span(0, end, list(range(n * each, (n + 1) * each))) for n, end in enumerate(_PROMPT_TOKENS)]
+    steps = [spans, [replace(span, start=span.end, end=span.end + 1) for span in spans]]
+    pieces = [[Piece(span, rng.choices(tokens, k=span.end - span.start), 1) for span in step] for step in steps]
+    return [model.forward(step).float() for step in pieces]
