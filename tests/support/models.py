@@ -45,5 +45,7 @@ def write_random_model(path, model_type="llama", **overrides):
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(std=0.1)
+            elif parameter.dim() == 1:
+                parameter.add_(torch.rand_like(parameter) - 0.5)
     model.save_pretrained(write_tiny_folder(path))
     return path

@@ -10,20 +10,17 @@ class Family:
     kind: MediaKind
     # The keys of config.json that may name the token which stands for a row of embeddings.
     placeholder_keys: tuple[str, ...]
-    # From the checkpoint's names to those of a plain language model, as patterns.
-    language_weights: dict[str, str]
     # `module.Class` in `commutator.multimodal`.
     tower: str
 
 
-_SMOLVLM = Family("image", ("image_token_id",), {r"^model\.text_model\.": "model."}, "smolvlm.SmolVlm")
+_SMOLVLM = Family("image", ("image_token_id",), "smolvlm.SmolVlm")
 
 FAMILIES = {
     "idefics3": _SMOLVLM,
     "qwen2_audio": Family(
         "audio",
         ("audio_token_index", "audio_token_id"),
-        {r"^language_model\.lm_head\.": "lm_head.", r"^(?:model\.)?language_model\.(?:model\.)*": "model."},
         "qwen2_audio.Qwen2Audio",
     ),
 }

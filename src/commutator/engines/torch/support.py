@@ -11,10 +11,13 @@ from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 
 # Each of these is tested against transformers' `generate`. Others may need more than plain causal attention.
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "opt")
-# `longrope` changes the encoding of earlier positions once a sequence grows long, which a cache cannot follow.
-# `dynamic` does so only past the model's context length.
-_ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3")
+MODEL_TYPES = (
+    *("llama", "mistral", "qwen2", "qwen3", "granite", "gpt2", "opt"),
+    *("gemma2", "gemma3_text", "phi3", "smollm3", "olmo2", "olmo3"),
+    *("qwen3_moe", "mixtral", "gpt_oss"),
+)
+# `dynamic` differs from `default` only past the model's context length.
+_ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3", "longrope")
 USE_VLLM = "Use out=vllm."
 
 
@@ -22,9 +25,16 @@ def parse_options(spec: EngineSpec) -> argparse.Namespace:
     parser = EngineArguments(spec)
     add_scheduler_arguments(parser)
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--kernels", choices=["torch", "triton"], default="torch")
+    parser.add_argument("--kernels", choices=["auto", "cpu", "triton", "torch"], default="auto")
+    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--no-speculation", action="store_true")
     parser.add_argument("--no-cuda-graphs", action="store_true")
-    return parser.parse_args(spec.arguments)
+    options = parser.parse_args(spec.arguments)
+    if options.kernels == "cpu":
+        if options.device == "cuda":
+            raise SetupError("--kernels cpu cannot run on --device cuda. Leave out one of them.")
+        options.device = "cpu"
+    return options
 
 
 def prepare(spec: EngineSpec) -> None:
@@ -41,24 +51,32 @@ def prepare(spec: EngineSpec) -> None:
     spec.model.fetch_weights()
 
 
+def wraps_a_language_model(folder: ModelFolder) -> bool:
+    """Only that language model is run here. Gemma 3's larger sizes come with a vision tower, which is left unread."""
+    return bool(folder.family) or folder.config.get("model_type") == "gemma3"
+
+
 def refusal(folder: ModelFolder) -> str | None:
     if folder.embeds:
         return None
     config = folder.config
-    if folder.family:
-        # Only its language model is run. Qwen2-Audio's config may leave out that one's type.
-        config = {**config, "model_type": "qwen2", **(config.get("text_config") or {}), "architectures": None}
+    if wraps_a_language_model(folder):
+        # Qwen2-Audio's and Gemma 3's configs may leave out the language model's type.
+        implied = "qwen2" if folder.family else "gemma3_text"
+        config = {**config, "model_type": implied, **(config.get("text_config") or {}), "architectures": None}
     if config.get("model_type") not in MODEL_TYPES:
         return f"its architecture is {config.get('model_type')!r}, not one of {', '.join(MODEL_TYPES)}"
     for name in config.get("architectures") or []:
         if not name.endswith(("ForCausalLM", "LMHeadModel")):
             return f"it is a {name}, which does not generate text"
-    if "AutoModelForCausalLM" in (config.get("auto_map") or {}):
+    # Phi-3 and Phi-4 still name the code that they had before transformers took it in.
+    if "AutoModelForCausalLM" in (config.get("auto_map") or {}) and config["model_type"] != "phi3":
         return "it brings its own model code"
-    if quantization := config.get("quantization_config"):
+    quantization = config.get("quantization_config")
+    if quantization and (config["model_type"], quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
         return f"its weights are quantized ({quantization.get('quant_method', 'by an unnamed method')})"
     if folder.rope["rope_type"] not in _ROPE_TYPES:
         return f"it uses {folder.rope['rope_type']!r} rotary scaling"
-    if config.get("add_cross_attention") or config.get("is_causal") is False:
+    if any(map(config.get, ("add_cross_attention", "use_bidirectional_attention"))) or config.get("is_causal") is False:
         return "its attention is not plain causal self-attention"
     return None
