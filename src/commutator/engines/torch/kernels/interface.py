@@ -63,4 +63,7 @@ class Kernels(Protocol):
         """The weighted sum of each token's experts."""
 
     def draw(self, scores: Tensor, seeds: Tensor) -> Tensor:
-        """For each row, a draw from its softmax that depends on its seed alone. A negative seed takes the best."""
+        """For each row, a draw from its softmax that depends on its seed alone. It may change `scores`.
+
+        A row with a negative seed gets its best token.
+        """

@@ -5,13 +5,15 @@ share it as its rows, so each key is read once. Decoding has tiles of one token,
 batch. So there the keys are split among programs too, and a second kernel joins the parts.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from commutator.engines.torch.cache import KvCache
+from commutator.engines.torch.layers import Attention
 
 _PREFILL_ROWS = 128
 # The least that a matrix instruction takes.
@@ -50,9 +52,11 @@ def _attend(
     tile_tables: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
-    query_stride: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    SOFTCAP: tl.constexpr,
+    SINKS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -71,7 +75,7 @@ def _attend(
     real = (token < count) & (member < GROUP)
     inside = real[:, None] & (column < SIZE)[None, :]
     row = (first_row + token).to(tl.int64)
-    query = tl.load(queries + (row * query_stride + head * SIZE)[:, None] + column[None, :], inside, 0.0)
+    query = tl.load(queries + ((row * KV_HEADS * GROUP + head) * SIZE)[:, None] + column[None, :], inside, 0.0)
 
     # A tile that pads a graph's batch has position 0 and no tokens, and so no keys.
     start, end = tl.maximum(first_position - window + 1, 0), first_position + count
@@ -82,6 +86,10 @@ def _attend(
     # Finite, so that a row which has seen no key yet gives weights of 0 and not NaN.
     best = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
+    if SINKS:
+        # A sink counts as a first key that has no value.
+        counted = real & (split == 0)
+        best, total = tl.where(counted, tl.load(sinks + head, counted, 0.0), best), tl.where(counted, 1.0, total)
     summed = tl.zeros((ROWS, COLUMNS), tl.float32)
     for offset in range(start, end, KEYS):
         seen = offset + tl.arange(0, KEYS)
@@ -90,10 +98,12 @@ def _attend(
         # An unwritten slot could hold NaN, so it is not read.
         written = (seen < end)[:, None] & (column < SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + places, written, 0.0)), input_precision="ieee") * scale
+        if SOFTCAP:
+            scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
         behind = position[:, None] - seen[None, :]
         scores = tl.where((behind >= 0) & (behind < window) & (seen < end)[None, :], scores, float("-inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
-        shares, fading = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        shares, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
         value = tl.load(values + places, written, 0.0)
         summed = tl.dot(shares.to(value.dtype), value, summed * fading[:, None], input_precision="ieee")
         total, best = total * fading + tl.sum(shares, 1), new_best
@@ -106,7 +116,7 @@ def _attend(
     else:
         part = (tile * KV_HEADS * GROUP + head) * SPLITS + split
         tl.store(parts + part[:, None] * SIZE + column[None, :], attended, inside)
-        tl.store(weights + part, best + tl.log2(total), real)
+        tl.store(weights + part, best + tl.log(total), real)
 
 
 @triton.jit
@@ -125,7 +135,7 @@ def _join(
     part = (tile * HEADS + head) * SPLITS + tl.arange(0, SPLITS)
     inside = (column < SIZE) & (tl.load(tile_counts + tile) > 0)
     logarithms = tl.load(weights + part, (part >= 0) & (tl.load(tile_counts + tile) > 0), 0.0)
-    shares = tl.exp2(logarithms - tl.max(logarithms, 0))
+    shares = tl.exp(logarithms - tl.max(logarithms, 0))
     attended = tl.load(parts + part[:, None] * SIZE + column[None, :], inside[None, :], 0.0)
     joined = tl.sum(attended * shares[:, None], 0) / tl.sum(shares, 0)
     place = (tl.load(tile_rows + tile).to(tl.int64) * HEADS + head) * SIZE
@@ -133,18 +143,11 @@ def _join(
 
 
 def attend(
-    queries: Tensor,
-    cache: Tensor,
-    block_size: int,
-    tile_sets: list[Tiles],
-    blocks: Tensor,
-    positions: Tensor,
-    scale: float,
-    window: int | None,
+    queries: Tensor, attention: Attention, cache: KvCache, tile_sets: list[Tiles], blocks: Tensor, positions: Tensor
 ) -> Tensor:
-    """`cache` is one layer's, and holds this step's keys and values already. Returns (tokens, heads * head size)."""
+    """The cache holds this step's keys and values already. Returns (tokens, heads * head size)."""
     tokens, heads, size = queries.shape
-    kv_heads = cache.shape[2]
+    kv_heads, keys, values = attention.kv_heads, cache.keys[attention.layer], cache.values[attention.layer]
     group_rows, columns = triton.next_power_of_2(heads // kv_heads), max(16, triton.next_power_of_2(size))
     output = queries.new_empty(tokens, heads * size)
     for tiles in tile_sets:
@@ -156,9 +159,10 @@ def attend(
         # Rows of keys and values are staged in shared memory, which wide or 32-bit ones would overflow.
         narrow = columns * queries.element_size() <= 256
         _attend[(count, kv_heads, splits)](
-            *(queries, cache[0], cache[1], output, parts, weights, tiles.rows, tiles.counts, tiles.tables, blocks),
-            *(positions, queries.stride(0), scale * math.log2(math.e), window or _NO_WINDOW),
-            *(kv_heads, heads // kv_heads, size, block_size, splits),
+            *(queries, keys, values, output, parts, weights, tiles.rows, tiles.counts, tiles.tables, blocks),
+            *(positions, weights if attention.sinks is None else attention.sinks, attention.scale),
+            *(attention.window or _NO_WINDOW, attention.softcap or 0.0, attention.sinks is not None),
+            *(kv_heads, heads // kv_heads, size, cache.block_size, splits),
             *(max(_DECODE_ROWS, tiles.tokens_each * group_rows), group_rows, columns, _KEYS if narrow else _KEYS // 4),
             num_warps=4 if decodes else 8,
             num_stages=3 if narrow else 1,

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from commutator.engines.torch.fused.attention import Tiles
-from commutator.engines.torch.model import Piece
+from commutator.engines.torch.batch import Span
+from commutator.engines.torch.cache import KvCache
+from commutator.engines.torch.kernels.triton.attention import Tiles
 
 # Triton compiles a kernel anew for each alignment of its arguments, so every part starts on 16 bytes.
 _ALIGNMENT = 4
-_PARTS = 9
+_PARTS = 8
+# The numbers of tokens, of decode tiles and of prefill tiles.
+Counts = tuple[int, int, int]
 
 
 def _aligned(length: int) -> int:
@@ -20,47 +23,41 @@ def _aligned(length: int) -> int:
 
 @dataclass(frozen=True)
 class Batch:
-    """Views of a packed array. A graph's stay valid when the array is overwritten with another of the same shape."""
+    """Views of a packed array. A graph's stay valid when the array is overwritten with another of the same counts."""
 
-    token_ids: Tensor
+    cache: KvCache
     positions: Tensor
     slots: Tensor
     tile_sets: list[Tiles]
     blocks: Tensor
 
     @staticmethod
-    def view(packed: Tensor, shape: tuple[int, int, int], tile_tokens: int) -> "Batch":
-        """`shape` counts the tokens, the decode tiles and the prefill tiles."""
+    def view(packed: Tensor, counts: Counts, cache: KvCache, tile_tokens: int) -> "Batch":
         parts, start = [], 0
-        for length in (count for count in shape for _ in range(3)):
+        for length in [counts[0]] * 2 + [counts[1]] * 3 + [counts[2]] * 3:
             parts.append(packed[start : start + length])
             start += _aligned(length)
-        tile_sets = [Tiles(parts[3], parts[4], parts[5], 1), Tiles(parts[6], parts[7], parts[8], tile_tokens)]
-        return Batch(parts[0], parts[1], parts[2], [tiles for tiles in tile_sets if len(tiles.rows)], packed[start:])
+        tile_sets = [Tiles(parts[2], parts[3], parts[4], 1), Tiles(parts[5], parts[6], parts[7], tile_tokens)]
+        return Batch(cache, parts[0], parts[1], [tiles for tiles in tile_sets if len(tiles.rows)], packed[start:])
 
 
-def pack(
-    pieces: list[Piece], block_size: int, tile_tokens: int, padded: int = 0
-) -> tuple[Tensor, tuple[int, int, int]]:
-    """The array and its shape. A batch that only decodes can be `padded` to more rows, which touch nothing."""
+def pack(spans: list[Span], block_size: int, tile_tokens: int, padded: int = 0) -> tuple[Tensor, Counts]:
+    """A batch that only decodes can be `padded` to more rows, which touch nothing."""
     parts = [array("i") for _ in range(_PARTS)]
-    token_ids, positions, slots = parts[:3]
+    positions, slots = parts[:2]
     blocks = array("i")
-    for piece in pieces:
-        start, end, own = piece.span.start, piece.span.end, piece.span.blocks
-        rows, counts, tables = parts[3:6] if end - start == 1 else parts[6:]
-        for offset in range(0, end - start, tile_tokens):
+    for span in spans:
+        length = span.end - span.start
+        rows, counts, tables = parts[2:5] if length == 1 else parts[5:]
+        for offset in range(0, length, tile_tokens):
             rows.append(len(positions) + offset)
-            counts.append(min(tile_tokens, end - start - offset))
+            counts.append(min(tile_tokens, length - offset))
             tables.append(len(blocks))
-        token_ids.fromlist(list(piece.token_ids))
-        positions.extend(range(start, end))
-        slots.fromlist(
-            [own[position // block_size] * block_size + position % block_size for position in range(start, end)]
-        )
-        blocks.fromlist(own[: -(-end // block_size)])
+        positions.extend(range(span.start, span.end))
+        slots.fromlist(span.slots(block_size))
+        blocks.fromlist(span.blocks[: -(-span.end // block_size)])
     for row in range(len(positions), padded):
-        for part, value in zip(parts, (0, 0, -1, row, 0, 0), strict=False):
+        for part, value in zip(parts, (0, -1, row, 0, 0), strict=False):
             part.append(value)
     packed = array("i")
     for part in parts:
@@ -68,7 +65,7 @@ def pack(
         packed.fromlist([0] * (_aligned(len(part)) - len(part)))
     # Never empty, so that the blocks have an address.
     packed += blocks or array("i", [0])
-    return torch.frombuffer(packed, dtype=torch.int32), (len(positions), len(parts[3]), len(parts[6]))
+    return torch.frombuffer(packed, dtype=torch.int32), (len(positions), len(parts[2]), len(parts[5]))
 
 
 def packed_length(rows: int, blocks_each: int) -> int:

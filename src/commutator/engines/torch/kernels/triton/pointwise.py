@@ -5,7 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from commutator.engines.torch.cache import KvCache
+from commutator.engines.torch.kernels import noise
+from commutator.engines.torch.layers import Attention
+
 _COLUMNS = 1024
+_HEADS = 16
 
 
 @triton.jit
@@ -73,89 +78,101 @@ def gated(both: Tensor) -> Tensor:
 @triton.jit
 def _rotate_and_store(
     projected: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    positions: tl.tensor,
     slots: tl.tensor,
     angles: tl.tensor,
-    norms: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
     epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
     NORMS: tl.constexpr,
     ROWS: tl.constexpr,
-    HALF: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    # One program for a token. Its rows are the query heads, then the key heads, then the value heads.
+    # A program takes some of a token's heads, which are its query heads, then its key heads, then its value heads.
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, HALF)[None, :]
-    in_head = column < SIZE // 2
-    inside = (head < HEADS + 2 * KV_HEADS) & in_head
+    head, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (column < SIZE)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    own = projected + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
-    raw_low, raw_high = tl.load(own, inside, 0.0), tl.load(own + SIZE // 2, inside, 0.0)
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    turns = column < 2 * PAIRS
+    other_column = tl.where(column < PAIRS, column + PAIRS, column - PAIRS)
+    start = projected + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE
+    raw = tl.load(start + column, inside, 0.0)
+    own, other = raw.to(tl.float32), tl.load(start + other_column, inside & turns, 0.0).to(tl.float32)
     if NORMS:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / SIZE + epsilon)
-        weight = norms + tl.where(is_query, 0, SIZE) + column
-        low *= factor * tl.load(weight, inside, 0.0).to(tl.float32)
-        high *= factor * tl.load(weight + SIZE // 2, inside, 0.0).to(tl.float32)
-    turn = angles + tl.load(positions + token).to(tl.int64) * SIZE + column
-    cosine, sine = tl.load(turn, in_head, 0.0), tl.load(turn + SIZE // 2, in_head, 0.0)
-    new_low, new_high = (low * cosine - high * sine).to(raw_low.dtype), (high * cosine + low * sine).to(raw_low.dtype)
-    tl.store(own, new_low, inside & is_query)
-    tl.store(own + SIZE // 2, new_high, inside & is_query)
+        factor = tl.rsqrt(tl.sum(own * own, 1)[:, None] / SIZE + epsilon)
+        own *= factor * _norm_weights(query_norm, key_norm, is_query, column, column < SIZE)
+        other *= factor * _norm_weights(query_norm, key_norm, is_query, other_column, turns)
+    if PAIRS:
+        turn = angles + token * 2 * PAIRS + tl.minimum(column, other_column)
+        cosine, sine = tl.load(turn, turns, 1.0), tl.load(turn + PAIRS, turns, 0.0)
+        own = own * cosine + other * tl.where(column < PAIRS, -sine, sine)
+    turned = own.to(raw.dtype)
+    tl.store(queries + (token * HEADS + head) * SIZE + column, turned, inside & is_query)
 
     # The rows that pad a graph's batch have the slot -1.
     slot = tl.load(slots + token).to(tl.int64)
-    stores_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0)
-    stores_value = inside & is_value & (slot >= 0)
     place = (slot * KV_HEADS + head - HEADS) * SIZE + column
-    tl.store(keys + place, new_low, stores_key)
-    tl.store(keys + place + SIZE // 2, new_high, stores_key)
-    tl.store(values + place - KV_HEADS * SIZE, raw_low, stores_value)
-    tl.store(values + place - KV_HEADS * SIZE + SIZE // 2, raw_high, stores_value)
-
-
-def rotate_and_store(
-    projected: Tensor,
-    cache: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    angles: Tensor,
-    norms: Tensor | None,
-    epsilon: float,
-) -> Tensor:
-    """Writes a step's keys and values to one layer's cache, and returns its queries as (tokens, heads, head size).
-
-    A row of `angles` holds a position's cosines and then its sines. `norms` holds the weights for queries and for keys.
-    """
-    _, _, kv_heads, size = cache.shape
-    by_head = projected.view(len(projected), -1, size)
-    heads = by_head.shape[1] - 2 * kv_heads
-    padded = triton.next_power_of_2(by_head.shape[1]), triton.next_power_of_2(size // 2)
-    tensors = projected, cache[0], cache[1], positions, slots, angles, angles if norms is None else norms
-    _rotate_and_store[(len(projected),)](
-        *tensors, epsilon, heads, kv_heads, size, norms is not None, *padded, num_warps=8
-    )
-    return by_head[:, :heads]
+    tl.store(keys + place, turned, inside & (head >= HEADS) & (head < HEADS + KV_HEADS) & (slot >= 0))
+    tl.store(values + place - KV_HEADS * SIZE, raw, inside & is_value & (slot >= 0))
 
 
 @triton.jit
-def _add_noise(scores: tl.tensor, seeds: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
+def _norm_weights(
+    for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, column: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    return tl.where(is_query, tl.load(for_queries + column, inside, 0.0), tl.load(for_keys + column, inside, 0.0))
+
+
+def rotate_and_store(
+    projected: Tensor, attention: Attention, angles: Tensor | None, cache: KvCache, slots: Tensor
+) -> Tensor:
+    """Writes a step's keys and values to the cache, and returns its queries as (tokens, heads, head size).
+
+    It applies the attention's norms, which must be RMS norms of single heads.
+    """
+    heads, kv_heads, size, norms = attention.heads, attention.kv_heads, attention.head_size, attention.norms
+    queries = projected.new_empty(len(projected), heads, size)
+    weights = [norm.weight for norm in norms] if norms else [projected] * 2
+    _rotate_and_store[(len(projected), triton.cdiv(heads + 2 * kv_heads, _HEADS))](
+        *(projected, queries, cache.keys[attention.layer], cache.values[attention.layer], slots),
+        *(projected if angles is None else angles, *weights, norms[0].epsilon if norms else 0.0),
+        *(heads, kv_heads, size, 0 if angles is None else angles.shape[1] // 2, bool(norms)),
+        *(_HEADS, triton.next_power_of_2(size)),
+    )
+    return queries
+
+
+@triton.jit
+def _mixed(bits: tl.tensor) -> tl.tensor:
+    """The steps of `noise.MIX`."""
+    bits = (bits ^ bits >> 16) * tl.full((), 0x85EBCA6B, tl.uint32)
+    bits = (bits ^ bits >> 13) * tl.full((), 0xC2B2AE35, tl.uint32)
+    return bits ^ bits >> 16
+
+
+@triton.jit
+def _add_noise(
+    scores: tl.tensor, seeds: tl.tensor, width: tl.tensor, BELOW_ONE: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     seed = tl.load(seeds + row)
     inside = (columns < width) & (seed >= 0)
-    # The draws near 0, which floats resolve best, become the large noise that lets a rare token win.
-    near = tl.minimum(tl.maximum(tl.rand(seed, columns), 1e-10), 0.9999999)
-    waited = tl.where(near < 1e-3, near + 0.5 * near * near, -tl.log(1.0 - near))
+    bits = _mixed(_mixed(columns.to(tl.uint32) ^ seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+    near = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
+    # The series keeps the precision that 1 - near would lose.
+    series = near * (1 + near * (1 / 2 + near * (1 / 3 + near / 4)))
     places = scores + row * width + columns
-    tl.store(places, tl.load(places, inside, 0.0) - tl.log(waited), inside)
+    tl.store(places, tl.load(places, inside, 0.0) - tl.log(tl.where(near < 1 / 64, series, -tl.log(1 - near))), inside)
 
 
 def add_noise(scores: Tensor, seeds: Tensor) -> None:
-    """Gumbel noise, which depends only on a row's seed. A row with a negative one gets none."""
+    """Adds `noise.gumbel` in place."""
     rows, width = scores.shape
-    _add_noise[(rows, triton.cdiv(width, _COLUMNS))](scores, seeds, width, _COLUMNS)
+    _add_noise[(rows, triton.cdiv(width, _COLUMNS))](scores, seeds, width, noise.BELOW_ONE, _COLUMNS)
