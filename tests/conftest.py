@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 from collections import Counter
 
 import pytest
@@ -77,3 +78,28 @@ def tiny(tmp_path_factory):
 async def stack():
     async with open_stack() as stack:
         yield stack
+
+
+@pytest.fixture
+def triton_here(monkeypatch):
+    """Without a GPU, this tames Triton's interpreter and stands in for CUDA graphs."""
+    if not os.environ.get("TRITON_INTERPRET"):
+        return
+    from triton.runtime.interpreter import GridExecutor
+
+    from commutator.engines.torch.kernels.triton import attention, kernels
+
+    lock, run, make = threading.Lock(), GridExecutor.__call__, kernels.TritonKernels
+
+    def one_at_a_time(*arguments, **options):
+        """The interpreter patches Triton for all threads while it runs one kernel."""
+        with lock:
+            return run(*arguments, **options)
+
+    monkeypatch.setattr(GridExecutor, "__call__", one_at_a_time)
+    # It takes milliseconds for each program.
+    monkeypatch.setattr(attention, "_PROGRAMS", 4)
+    # Like a graph, the stand-in sees only the tensors that it was given at first.
+    monkeypatch.setattr(
+        kernels, "TritonKernels", lambda device, dtype, _: make(device, dtype, lambda: lambda work: work)
+    )

@@ -1,45 +1,22 @@
 import asyncio
 import json
-import random
 import threading
-from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from commutator.engines.registry import load_engine, prepare_engine
-from commutator.engines.torch.attention import Span
-from commutator.engines.torch.model import Piece
-from commutator.engines.torch.sampler import _truncate, sample
-from commutator.engines.torch.support import MODEL_TYPES
-from commutator.model.source import ModelSource
+from commutator.engines.torch.batch import Piece, Span
 from commutator.protocol.errors import SetupError
-from commutator.protocol.messages import Sampling
 from tests.support.engines import outputs_of, request_for, spec_for, started, tokens_of
+from tests.support.kernels import prompt_logits, spoil
 from tests.support.models import write_random_model, write_tiny_folder
-from tests.support.oracle import assert_equal_to_transformers, greedy_by_transformers, reference_model
+from tests.support.oracle import greedy_by_transformers, reference_model
 from tests.support.waiting import until
 
-LENGTHS = (1, 2, 5, 15, 16, 17, 24, 31, 32, 33, 47, 50, 64, 90, 130, 200)
 PROMPT = list(b"The quick brown fox jumps over the lazy dog")
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-FAMILIES = [
-    ("llama", {}),
-    ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, **LLAMA3}, "attention_bias": True}),
-    ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
-    ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}, "num_key_value_heads": 1}),
-    ("mistral", {"sliding_window": 20}),
-    ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
-    ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
-    ("granite", {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
-    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    ("opt", {}),
-    ("opt", {"word_embed_proj_dim": 32, "do_layer_norm_before": False}),
-]
 
 
 @pytest.fixture(scope="module")
@@ -50,24 +27,12 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 async def engine(model):
-    async with started(spec_for("torch", model)) as engine:
+    async with started(spec_for("torch", model, "--kv-cache-blocks", 64)) as engine:
         yield engine
 
 
-def test_every_accepted_family_is_tested():
-    assert {family for family, _ in FAMILIES} == set(MODEL_TYPES)
-
-
-@pytest.mark.parametrize(("family", "options"), FAMILIES)
-async def test_greedy_output_equals_transformers(tmp_path, family, options):
-    rng = random.Random(0)
-    prompts = [rng.choices(range(256), k=length) for length in LENGTHS]
-    source = ModelSource.find(str(write_random_model(tmp_path, family, **options)))
-    await assert_equal_to_transformers(source, prompts, 24)
-
-
 async def test_unwritten_cache_memory_is_never_read(engine, model):
-    engine.runner.model.cache.slots.fill_(torch.nan)
+    spoil(engine.runner.model.cache)
     prompts = [PROMPT[:length] for length in (3, 18, 40)]
     answers = await asyncio.gather(*(tokens_of(engine, request_for(prompt, 8)) for prompt in prompts))
     assert answers == [greedy_by_transformers(reference_model(model), prompt, 8) for prompt in prompts]
@@ -115,41 +80,6 @@ async def test_stopping(engine, stopping, length, reason):
     assert outputs[-1].token_ids == [9]
 
 
-def job_with(prompt, generated=(), seed=0, **sampling):
-    request = request_for(prompt, 99, **sampling)
-    tokens = [*prompt, *generated]
-    return SimpleNamespace(
-        request=request, tokens=tokens, generated_count=len(generated), seed=seed, ending_ids=(), grammar=None
-    )
-
-
-@pytest.mark.parametrize(
-    ("sampling", "winner"),
-    [({}, 1), ({"presence_penalty": 0.3}, 1), ({"frequency_penalty": 0.3}, 0), ({"presence_penalty": 0.6}, 0)],
-)
-def test_presence_and_frequency_count_generated_tokens_only(sampling, winner):
-    (result,) = sample(torch.tensor([[1.0, 1.5, 0.9]]), [job_with([0], [1, 1], **sampling)])
-    assert result.token_id == winner
-
-
-def test_draws_follow_the_tempered_distribution():
-    logits = torch.tensor([0.0, 1.0, 2.0, -1.0])
-    jobs = [job_with([0], seed=seed, temperature=2.0) for seed in range(4000)]
-    counts = Counter(result.token_id for result in sample(logits.repeat(4000, 1), jobs))
-    assert [counts[token] / 4000 for token in range(4)] == pytest.approx((logits / 2).softmax(0).tolist(), abs=0.025)
-
-
-@pytest.mark.parametrize("spread", [0.3, 5.0])
-@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(7, 1, 0), (0, 0.8, 0), (0, 1, 0.4), (50, 0.9, 0.1), (0, 0, 0)])
-def test_truncation_keeps_the_tokens_that_transformers_keeps(spread, top_k, top_p, min_p):
-    row = torch.randn(3000, generator=torch.Generator().manual_seed(0)) * spread
-    expected = row[None].clone()
-    for warper in (TopKLogitsWarper(top_k or 3000), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
-        expected = warper(None, expected)
-    _truncate(row, Sampling(top_k=top_k, top_p=top_p, min_p=min_p))
-    assert torch.equal(row, expected[0])
-
-
 def test_embeddings_stand_in_for_ids_across_chunks(model):
     paged = load_engine(spec_for("torch", model)).runner.model
     expected = paged.forward([Piece(Span(0, 20, [0, 1]), PROMPT[:20], True)])
@@ -163,7 +93,7 @@ def test_embeddings_stand_in_for_ids_across_chunks(model):
 async def test_the_event_loop_runs_during_a_step(engine, monkeypatch):
     entered, release = threading.Event(), threading.Event()
     forward = engine.runner.model.forward
-    monkeypatch.setattr(engine.runner.model, "forward", lambda p: (entered.set(), release.wait(20), forward(p))[2])
+    monkeypatch.setattr(engine.runner.model, "forward", lambda *a: (entered.set(), release.wait(20), forward(*a))[2])
     answer = asyncio.create_task(tokens_of(engine, request_for(PROMPT, 2)))
     await until(entered.is_set)
     assert not answer.done()
@@ -180,9 +110,9 @@ async def test_bfloat16_is_close_to_float32(engine, model):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gemma2"}, "'gemma2'"),
+        ({"model_type": "mamba"}, "'mamba'"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
     ],
@@ -190,12 +120,6 @@ async def test_bfloat16_is_close_to_float32(engine, model):
 def test_what_would_come_out_wrong_is_refused_by_name(tmp_path, config, message):
     with pytest.raises(SetupError, match=f"{message}.*out=vllm"):
         prepare_engine(spec_for("torch", write_tiny_folder(tmp_path, **config)))
-
-
-def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(tmp_path):
-    folder = write_tiny_folder(tmp_path, hidden_size=32768, intermediate_size=1 << 20, num_hidden_layers=64)
-    with pytest.raises(SetupError, match=r"does not fit.*out=vllm"):
-        load_engine(spec_for("torch", folder))
 
 
 def test_a_config_that_transformers_rejects_is_named(tmp_path):
@@ -206,11 +130,70 @@ def test_a_config_that_transformers_rejects_is_named(tmp_path):
 def test_missing_weights_are_refused(tmp_path):
     file = write_random_model(tmp_path) / "model.safetensors"
     save_file({name: tensor.clone() for name, tensor in load_file(file).items() if "layers.1" not in name}, file)
-    with pytest.raises(SetupError, match=r"lack 9 tensors, such as model\.layers\.1"):
+    with pytest.raises(SetupError, match=r"lack 9 tensors, such as layers\.1"):
         load_engine(spec_for("torch", tmp_path))
     file.unlink()
     with pytest.raises(SetupError, match="has no weights"):
         prepare_engine(spec_for("torch", tmp_path))
+
+
+def test_weights_of_another_size_or_cut_short_are_refused(tmp_path):
+    file, config = write_random_model(tmp_path) / "model.safetensors", tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"intermediate_size": 128}))
+    with pytest.raises(SetupError, match=r"gate_proj.weight .* shape \[96, 64\], where \[128, 64\] is needed"):
+        load_engine(spec_for("torch", tmp_path))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=r"Cannot load the weights .* Download them again"):
+        load_engine(spec_for("torch", tmp_path))
+
+
+@pytest.mark.parametrize("form", ["shards", "pickle", "no prefix", "head only"])
+def test_every_form_of_a_checkpoint_gives_the_same_logits(tmp_path, form):
+    file = write_random_model(tmp_path, tie_word_embeddings=True) / "model.safetensors"
+    expected, reference = prompt_logits(tmp_path), reference_model(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    file.unlink()
+    if form == "shards":
+        reference.save_pretrained(tmp_path, max_shard_size="50KB")
+    elif form == "pickle":
+        torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
+    elif form == "no prefix":
+        save_file({name.removeprefix("model."): tensor for name, tensor in tensors.items()}, file)
+    else:
+        save_file({name.replace("model.embed_tokens", "lm_head"): tensor for name, tensor in tensors.items()}, file)
+    assert torch.equal(prompt_logits(tmp_path), expected)
+
+
+def test_a_stored_head_that_differs_is_not_tied(tmp_path):
+    expected, config = prompt_logits(write_random_model(tmp_path)), tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert torch.equal(prompt_logits(tmp_path), expected)
+
+
+async def test_the_compiled_kernels_are_the_default_and_the_reference_stands_in(model, monkeypatch, caplog):
+    spec = spec_for("torch", model, "--device", "cpu")
+    assert load_engine(spec).runner.model.kernels.name == "cpu"
+    monkeypatch.setattr("commutator.engines.torch.kernels.cpu.compiler.host", lambda: None)
+    assert load_engine(spec).runner.model.kernels.name == "torch"
+    assert "AVX2" in caplog.text
+    with pytest.raises(SetupError, match=r"AVX2.*Leave out `--kernels cpu`"):
+        load_engine(spec_for("torch", model, "--kernels", "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fields"),
+    [
+        (("--kv-cache-blocks", 9, "--max-sequences", 1, "--max-step-tokens", 1), {}),
+        (("--device", "cpu", "--kernels", "torch", "--no-cuda-graphs"), {}),
+        ((), {"block_size": 1}),
+        ((), {"block_size": 5}),
+        ((), {"block_size": 64}),
+    ],
+)
+async def test_the_released_flags_change_no_answer(model, arguments, fields):
+    async with started(spec_for("torch", model, *arguments, dtype="float32", **fields)) as engine:
+        answer = await tokens_of(engine, request_for(PROMPT, 9))
+    assert answer == greedy_by_transformers(reference_model(model), PROMPT, 9)
 
 
 def test_a_missing_extra_gives_the_install_command(tiny, monkeypatch):

@@ -23,8 +23,8 @@ def request(tokens, new=4, **fields):
     return Request(length=len(tokens), max_length=len(tokens) + new, hashes=hashes, tokens=tokens, **fields)
 
 
-def scheduler_with(*requests, blocks=16, max_sequences=8, max_step_tokens=100):
-    scheduler = Scheduler(blocks=blocks, block_size=SIZE, max_sequences=max_sequences, max_step_tokens=max_step_tokens)
+def scheduler_with(*requests, **settings):
+    scheduler = Scheduler(**{"blocks": 16, "block_size": SIZE, "max_sequences": 8, "max_step_tokens": 100} | settings)
     for each in requests:
         scheduler.add(each)
     return scheduler
@@ -115,6 +115,43 @@ def test_any_mix_reads_the_right_kv_ends_and_frees_everything(seed, steps_ahead)
     assert not live
     assert scheduler.pool.free == scheduler.pool.size
     assert announced == set(scheduler.pool._block_of)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_drafts_and_longrope_read_the_right_kv_and_change_no_token(seed):
+    rng = random.Random(seed)
+    budget, short = rng.randint(2, 24), rng.choice((9, 12, 99))
+    requests = [request([0, 1, 1] * 3 + rng.choices((0, 1), k=rng.randint(0, 6)), rng.randint(1, 14)) for _ in range(9)]
+    scheduler = scheduler_with(*requests, blocks=rng.randint(8, 40), max_step_tokens=budget, short_tokens=short)
+    live, slots, announced = list(requests), {}, set()
+    while live:
+        step = scheduler.plan({one: tuple(rng.choices((0, 0, 1), k=rng.randint(0, 6))) for one in live})
+        assert sum(chunk.end - chunk.start + len(chunk.draft) for chunk in step.chunks) <= budget
+        seen = [(chunk, chunk.sequence.tokens[: chunk.end] + list(chunk.draft)) for chunk in step.chunks]
+        for chunk, tokens in seen:
+            for position in range(chunk.start, len(tokens)):
+                slots[chunk.blocks[position // SIZE], position % SIZE] = chunk.long, tokens[: position + 1]
+        for chunk, tokens in seen:
+            sequence = chunk.sequence
+            for position in range(len(tokens)):
+                assert slots[chunk.blocks[position // SIZE], position % SIZE] == (chunk.long, tokens[: position + 1])
+            for guess in [*chunk.draft, None] * chunk.samples:
+                assert chunk.long == (len(sequence.tokens) > short)
+                sequence.tokens.append(sum(sequence.tokens) % 2)
+                extend_block_hashes(sequence.hashes, pack_tokens(sequence.tokens), SIZE)
+                if sequence.tokens[-1] != guess:
+                    break
+                scheduler.accept(sequence)
+            assert sequence.length == len(sequence.tokens) <= sequence.max_length
+            if sequence.length == sequence.max_length:
+                live.remove(sequence)
+                scheduler.finish(sequence)
+        stored, removed = scheduler.pool.take_events()
+        assert announced.isdisjoint(stored)
+        assert announced.issuperset(removed)
+        announced = (announced | set(stored)) - set(removed)
+    assert scheduler.pool.free == scheduler.pool.size
+    assert announced <= {block_hash for one in requests for block_hash in one.hashes}
 
 
 def test_a_long_prompt_is_chunked_and_decoding_goes_first():

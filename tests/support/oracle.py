@@ -1,15 +1,19 @@
 """Checks the built-in engine against transformers' `generate`."""
 
 import asyncio
+from contextlib import aclosing
 
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import outputs_of, request_for, spec_for, started, tokens_of
+from tests.support.waiting import until
 
 
 def reference_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """Only its plain attention applies soft-capping."""
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def greedy_by_transformers(model, prompt, count, **options):
@@ -20,7 +24,7 @@ def greedy_by_transformers(model, prompt, count, **options):
 
 
 async def assert_equal_to_transformers(source, prompts, count):
-    """Alone, after a prefix hit, in one batch, and through preemptions. `prompts` go from short to long."""
+    """Alone, after a prefix hit, in one batch, through preemptions and split. `prompts` go from short to long."""
     reference = reference_model(source.folder)
     expected = [greedy_by_transformers(reference, prompt, count) for prompt in prompts]
 
@@ -48,4 +52,12 @@ async def assert_equal_to_transformers(source, prompts, count):
     async with started(spec_for("torch", source, "--kv-cache-blocks", blocks, dtype="float32")) as engine:
         assert await all_at_once(engine) == expected
         assert engine.scheduler.preemptions > 0
-        assert engine.scheduler.pool.free == blocks
+        await until(lambda: engine.scheduler.pool.free == blocks)
+
+        async with started(spec_for("torch", source, "--kv-cache-blocks", blocks, dtype="float32")) as prefill:
+            request = request_for(longest, count, salt="split")
+            async with aclosing(prefill.generate(replace(request, prefill_only=True))) as lending:
+                outputs = await outputs_of(engine, replace(request, handoff=(await anext(lending)).handoff))
+            await prefill.close()
+        assert outputs[0].received_tokens == len(longest) - 1
+        assert [output.token_ids[0] for output in outputs] == expected[-1]

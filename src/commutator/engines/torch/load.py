@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,12 @@ from commutator.engines.torch.checkpoint import open_folder
 from commutator.engines.torch.devices import choose_device, choose_dtype
 from commutator.engines.torch.embedding import EmbeddingEngine
 from commutator.engines.torch.grammar import Grammars
-from commutator.engines.torch.kernels import choice
+from commutator.engines.torch.kernels.choice import checked, choose_kernels
 from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.memory import MemoryPlan, host_memory_bytes
 from commutator.engines.torch.model import Model
 from commutator.engines.torch.runner import TorchRunner
-from commutator.engines.torch.self_check import disagreement
 from commutator.engines.torch.support import parse_options, wraps_a_language_model
 from commutator.engines.torch.weights import INT8, Checkpoint, Format, Quantization, Stored
 from commutator.protocol.engine import TokenEngine
@@ -53,11 +53,10 @@ def load(spec: EngineSpec) -> TokenEngine:
     kernels = _choose_kernels(spec, options, definition.config, checkpoint, device)
     reader = ArchitectureReader(definition, checkpoint, partial(_choose_format, spec, options, kernels), device)
     architecture = reader.read(spec.model.gguf or str(spec.folder.path))
-    if kernels.name == "triton" and device.type == "cuda" and (problem := disagreement(architecture, kernels, limits)):
-        choice.fall_back(options.kernels, f"The Triton kernels failed their check on this GPU: {problem}.")
-        kernels = choice.reference_kernels(device, kernels.dtype)
+    kernels = checked(options.kernels, kernels, architecture, limits)
+    plan = MemoryPlan(architecture, kernels, limits, _share_bytes(spec, device))
     scheduler: Scheduler[Job] = Scheduler(
-        blocks=MemoryPlan(architecture, kernels, limits, _share_bytes(spec, device)).cache_blocks(options.kv_cache_blocks),
+        blocks=plan.cache_blocks(options.kv_cache_blocks),
         block_size=spec.block_size,
         max_sequences=options.max_sequences,
         max_step_tokens=step_tokens,
@@ -103,14 +102,13 @@ def _open_weights(spec: EngineSpec) -> Checkpoint:
 def _choose_kernels(
     spec: EngineSpec, options: argparse.Namespace, config: Any, checkpoint: Checkpoint, device: torch.device
 ) -> Kernels:
-    name, dtype, kernels = options.kernels, choose_dtype(spec.dtype, config, device), None
-    if name == "triton" or (name == "auto" and device.type == "cuda"):
-        kernels = choice.triton_kernels(name, device, dtype, graphs=not options.no_cuda_graphs)
-    elif name != "torch":
-        largest = max(checkpoint.values(), key=lambda stored: stored.bytes, default=None)
-        exact = largest and _choose_format(spec, options, None, largest) == torch.float32
-        kernels = choice.cpu_kernels(name, torch.float32 if exact else torch.float16)
-    return kernels or choice.reference_kernels(device, dtype)
+    # The cache is as exact as most of the weights are.
+    sizes: Counter[Format] = Counter()
+    for stored in checkpoint.values():
+        sizes[_choose_format(spec, options, None, stored)] += stored.bytes
+    cache_dtype = torch.float32 if 2 * sizes[torch.float32] > sizes.total() else torch.float16
+    dtype, graphs = choose_dtype(spec.dtype, config, device), not options.no_cuda_graphs
+    return choose_kernels(options.kernels, device, dtype, cpu_cache_dtype=cache_dtype, graphs=graphs)
 
 
 def _choose_format(spec: EngineSpec, options: argparse.Namespace, kernels: Kernels | None, stored: Stored) -> Format:

@@ -43,6 +43,9 @@ class TorchRunner:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 
     def may_run_ahead(self, step: Step[Job]) -> bool:
+        # A CPU's step over a prompt is so long that running ahead would only keep newcomers waiting.
+        if self.model.kernels.device.type == "cpu" and any(chunk.end - chunk.start > 1 for chunk in step.chunks):
+            return False
         # A finished prefill's blocks are pinned when its token arrives, and a further plan could take them first.
         jobs = (chunk.sequence for chunk in step.chunks if chunk.samples)
         return not any(needs_its_past(job) or job.request.prefill_only for job in jobs)

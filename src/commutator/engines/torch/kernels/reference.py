@@ -116,7 +116,9 @@ class ReferenceKernels:
         if router.normalizes:
             weights = weights / weights.sum(1, keepdim=True)
         chosen, order = experts.flatten().sort()
-        return Routing(weights, order, torch.searchsorted(chosen, torch.arange(scores.shape[1] + 1, device=self.device)))
+        return Routing(
+            weights, order, torch.searchsorted(chosen, torch.arange(scores.shape[1] + 1, device=self.device))
+        )
 
     def combine(self, outputs: Tensor, routing: Any) -> Tensor:
         weights: Tensor = routing.weights

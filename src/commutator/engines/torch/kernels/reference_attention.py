@@ -66,7 +66,9 @@ class _Group:
             visible &= seen > own - attention.window
         rows = queries.flatten(2, 3)
         if attention.softcap is None and attention.sinks is None:
-            return scaled_dot_product_attention(rows, keys, values, visible, scale=attention.scale).reshape(queries.shape)
+            return scaled_dot_product_attention(rows, keys, values, visible, scale=attention.scale).reshape(
+                queries.shape
+            )
         scores = (rows @ keys.mT).float().mul_(attention.scale)
         if attention.softcap:
             scores.div_(attention.softcap).tanh_().mul_(attention.softcap)

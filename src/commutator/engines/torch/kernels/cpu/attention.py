@@ -88,7 +88,10 @@ class Batch:
             # The last tiles have the most keys, and should not be the ones that the other threads wait for.
             for position in reversed(range(span.start, span.end, most)):
                 tokens = min(most, span.end - position)
-                own, segments = [row + position - span.start, tokens, position, len(tables)], (position + tokens - 1) // _SEGMENT + 1
+                own, segments = (
+                    [row + position - span.start, tokens, position, len(tables)],
+                    (position + tokens - 1) // _SEGMENT + 1,
+                )
                 if few and segments > 1 and partial + segments * tokens <= _PARTIAL_TOKENS:
                     joins.extend([*own, 0, segments, partial])
                     for segment in range(segments):
@@ -246,7 +249,10 @@ def attend(
     # The scratch holds each row's scores, its state for the segment, and its state so far.
     fresh = task.scratch + most_rows * score_bytes
     with task.one_of(_field(task, header, Batch.TILE_COUNT) * shape.kv_heads) as number:
-        tile, kv_head = _read_tile(task, _field(task, header, Batch.TILES), number // shape.kv_heads), number % shape.kv_heads
+        tile, kv_head = (
+            _read_tile(task, _field(task, header, Batch.TILES), number // shape.kv_heads),
+            number % shape.kv_heads,
+        )
         rows, end = tile.tokens * shape.group, tile.position + tile.tokens
         table = _field(task, header, Batch.TABLES) + tile.table * 4
         head = _Head(task, shape, cache + kv_head * 2 * shape.half_bytes, block_bytes, table, end)
@@ -285,7 +291,10 @@ def join(
 ) -> None:
     """Finishes the tiles whose segments were shared among threads."""
     with task.one_of(_field(task, header, Batch.JOIN_COUNT) * shape.kv_heads) as number:
-        tile, kv_head = _read_tile(task, _field(task, header, Batch.JOINS), number // shape.kv_heads), number % shape.kv_heads
+        tile, kv_head = (
+            _read_tile(task, _field(task, header, Batch.JOINS), number // shape.kv_heads),
+            number % shape.kv_heads,
+        )
         rows = tile.tokens * shape.group
         _clear(task, shape, task.scratch, rows)
         with task.loop(0, tile.end_segment) as segment:
@@ -300,7 +309,13 @@ def _row_address(shape: Shape, tile: _Tile, kv_head: Value, row: Value, start: V
 
 
 def _weigh(
-    task: Task, scores: Value, start: Value, end: Value, visible: tuple[Value, Value], scale: Value, softcap: float | None
+    task: Task,
+    scores: Value,
+    start: Value,
+    end: Value,
+    visible: tuple[Value, Value],
+    scale: Value,
+    softcap: float | None,
 ) -> tuple[Value, Value]:
     """Turns a row's scores into weights. Gives the greatest score and the sum of the weights."""
     strip = 2 * task.lanes

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -120,20 +120,24 @@ def _word(argument: Tensor | int | float | None) -> int:
 @cache
 def compile_kernel(target: Target, write: Callable[..., None], *constants: Any) -> Kernel:
     """`write` takes a Task and the constants. Its keyword-only parameters are the arguments of each call."""
-    parameters = [one for one in inspect.signature(write).parameters.values() if one.kind is one.KEYWORD_ONLY]
+    key = f"{write.__module__}.{write.__name__}{constants}"
+    address = compile_function(target, key, partial(write_kernel, target, write, constants))
+    return Kernel(address, tuple(one.name for one in _parameters(write)))
 
-    def write_module(module: Any, name: str) -> None:
-        task = Task(module, name, target)
-        words = [task.load(task.values + 8 * number, I64) for number in range(len(parameters))]
-        arguments = {
-            one.name: word.to(I32).view(F32) if one.annotation is Real else word
-            for one, word in zip(parameters, words, strict=True)
-        }
-        write(task, *constants, **arguments)
-        task.finish(task.count.value)
 
-    address = compile_function(target, f"{write.__module__}.{write.__name__}{constants}", write_module)
-    return Kernel(address, tuple(one.name for one in parameters))
+def write_kernel(
+    target: Target, write: Callable[..., None], constants: tuple[Any, ...], module: Any, name: str
+) -> None:
+    task, arguments = Task(module, name, target), {}
+    for number, one in enumerate(_parameters(write)):
+        word = task.load(task.values + 8 * number, I64)
+        arguments[one.name] = word.to(I32).view(F32) if one.annotation is Real else word
+    write(task, *constants, **arguments)
+    task.finish(task.count.value)
+
+
+def _parameters(write: Callable[..., None]) -> list[inspect.Parameter]:
+    return [one for one in inspect.signature(write).parameters.values() if one.kind is one.KEYWORD_ONLY]
 
 
 def compile_function(target: Target, key: str, write: Callable[[Any, str], None]) -> int:

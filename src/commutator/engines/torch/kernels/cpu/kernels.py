@@ -3,6 +3,8 @@
 The layers are called once, at start, and each call is recorded. A step replays the whole list in one call from Python.
 """
 
+# A task's weights should fit in half of the smallest second-level cache.
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,8 +26,6 @@ from commutator.engines.torch.kernels.interface import BoundLayers, Layers, Step
 from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
 from commutator.engines.torch.weights import Quantization
 
-# A task's weights should fit in half of the smallest second-level cache.
-import os
 _TASK_BYTES = int(os.environ.get("TB", 256)) << 10
 _TASKS_PER_THREAD = int(os.environ.get("TT", 4))
 _NO_WINDOW = 1 << 30
@@ -172,7 +172,9 @@ class CpuKernels:
         self._add_and_norm(hidden, change, scale, norm, outputs)
         return outputs
 
-    def _add_and_norm(self, hidden: Tensor, change: Tensor | None, scale: float, norm: Norm | None, into: Tensor) -> None:
+    def _add_and_norm(
+        self, hidden: Tensor, change: Tensor | None, scale: float, norm: Norm | None, into: Tensor
+    ) -> None:
         rows, width = hidden.shape
         self._call(
             rows,
@@ -212,7 +214,12 @@ class CpuKernels:
             self._add_and_norm(part, None, 1.0, norm, part)
         outputs, keys = self._rows(rows, attention.heads * size), cache.keys[attention.layer]
         source = {"projected": projected, "stride": _stride(projected), "cache": keys, "block_bytes": _stride(keys)}
-        target = {"sinks": attention.sinks, "partials": tiles.partials, "outputs": outputs, "output_stride": _stride(outputs)}
+        target = {
+            "sinks": attention.sinks,
+            "partials": tiles.partials,
+            "outputs": outputs,
+            "output_stride": _stride(outputs),
+        }
         reach = {"scale": attention.scale, "window": min(attention.window or _NO_WINDOW, _NO_WINDOW)}
         pairs = 0 if angles is None else angles.shape[1] // 2
         self._call(rows, paged.rotate_and_store, shape, pairs, header=tiles.header, angles=angles, **source)

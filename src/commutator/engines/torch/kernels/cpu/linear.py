@@ -10,6 +10,7 @@ from commutator.engines.torch.weights import Format, Quantization
 # Quantized weights meet inputs that are rounded to 16 bits. A block of those ends with its scale and its sum.
 ROUNDED_BLOCK_BYTES = 2 * BLOCK + 8
 import os
+
 _PREFETCH_BYTES = int(os.environ.get("PF", 1024))
 _STREAMS = eval(os.environ.get("ST", "{1: 4, 2: 2, 3: 2}"))
 _QSTREAMS = eval(os.environ.get("QST", "{1: 2}"))
@@ -83,7 +84,9 @@ def _panels_at_once(form: Format, rows: int) -> int:
     return (_QSTREAMS if isinstance(form, Quantization) else _STREAMS).get(rows, 1)
 
 
-def _add_floats(task: Task, form: torch.dtype, rows: list[Value], panels: list[Value], depth: Value, sums: _Sums) -> None:
+def _add_floats(
+    task: Task, form: torch.dtype, rows: list[Value], panels: list[Value], depth: Value, sums: _Sums
+) -> None:
     size = step_bytes(form, task.lanes)
 
     def add(column: Value) -> None:
@@ -143,7 +146,14 @@ def _pair_products(task: Task, left: Value, right: Value) -> Value:
 
 
 def round_inputs(
-    task: Task, *, inputs: Value, input_stride: Value, depth: Value, rounded: Value, stride: Value, rows_per_token: Value
+    task: Task,
+    *,
+    inputs: Value,
+    input_stride: Value,
+    depth: Value,
+    rounded: Value,
+    stride: Value,
+    rows_per_token: Value,
 ) -> None:
     with task.each_row(task.tokens * rows_per_token, 4) as row, task.loop(0, depth // BLOCK) as number:
         values = task.load(inputs + row * input_stride + number * 4 * BLOCK, F32, BLOCK)
@@ -174,7 +184,10 @@ def look_up(
         with task.loop(0, depth // BLOCK) as number:
             block = panel + number * size
             scales, *minimums = (
-                [own([read_factors(task, form, block, half, first + n) for half in (0, 1)], lane) for n in range(groups)]
+                [
+                    own([read_factors(task, form, block, half, first + n) for half in (0, 1)], lane)
+                    for n in range(groups)
+                ]
                 for first in range(0, groups * (1 + form.has_minimums), groups)
             )
             for pair in range(BLOCK // 2):

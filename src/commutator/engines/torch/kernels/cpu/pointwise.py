@@ -125,7 +125,10 @@ def route(
             total = Variable(task.value(0.0) if normalizes else shares.sum())
             with task.loop(token * top_k, (token + 1) * top_k) as choice:
                 best, best_share = Variable(task.value(0)), Variable(task.value(-1.0))
-                with task.loop(0, experts) as expert, task.when((share := task.load(own + expert * 4)) > best_share.value):
+                with (
+                    task.loop(0, experts) as expert,
+                    task.when((share := task.load(own + expert * 4)) > best_share.value),
+                ):
                     best.value, best_share.value = expert, share
                 task.store(own + best.value * 4, task.value(-1.0))
                 task.store(weights + choice * 4, best_share.value)

@@ -46,7 +46,9 @@ def _work(code: Code, target: Target) -> None:
 
         def did_a_task() -> Value:
             number = code.atomic_add(call + _CLAIMED, 1)
-            tasks.value = code.call_address(code.load(call + _FUNCTION, I64), call + _ARGUMENTS, tokens, number, scratch)
+            tasks.value = code.call_address(
+                code.load(call + _FUNCTION, I64), call + _ARGUMENTS, tokens, number, scratch
+            )
             return number < tasks.value
 
         with code.as_long_as(did_a_task):
@@ -112,7 +114,9 @@ class Threads:
         self._running = threading.Lock()
         self._wanted = [threading.Event() for _ in others]
         for wanted, arguments in zip(self._wanted, others, strict=True):
-            threading.Thread(target=_follow, args=(wanted, partial(follow, *arguments)), name="kernels", daemon=True).start()
+            threading.Thread(
+                target=_follow, args=(wanted, partial(follow, *arguments)), name="kernels", daemon=True
+            ).start()
 
     def run(self, calls: Tensor, tokens: int) -> None:
         with self._running:

@@ -13,7 +13,9 @@ _DEPTH = 64
 
 
 @triton.jit
-def _field(plane: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def _field(
+    plane: tl.tensor, row: tl.tensor, column: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     packed = tl.load(plane + row * (DEPTH * WIDTH // 8) + column // (8 // WIDTH), inside, 0).to(tl.int32)
     return packed >> column % (8 // WIDTH) * WIDTH & (1 << WIDTH) - 1
 
@@ -83,7 +85,9 @@ def _multiply(
 def multiply(inputs: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing | None, outputs: Tensor) -> None:
     """`outputs` and `bias` may be the same columns of wider tensors."""
     form, planes, factors = matrix.format, matrix.planes, matrix.factors or matrix.planes
-    codes = (form.bits, form.zero, form.group, form.has_minimums) if isinstance(form, Quantization) else (0, 0, 1, False)
+    codes = (
+        (form.bits, form.zero, form.group, form.has_minimums) if isinstance(form, Quantization) else (0, 0, 1, False)
+    )
     rows = 16 if len(outputs) <= 16 * matrix.experts else 64
     _multiply[(triton.cdiv(matrix.outputs, _OUTPUTS), matrix.experts if routing else triton.cdiv(len(outputs), rows))](
         *(inputs, outputs, planes[0], planes[-1], factors[0], factors[-1], inputs if bias is None else bias),
