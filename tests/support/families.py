@@ -24,7 +24,7 @@ LOCAL = {"rope_type": "default", "rope_theta": 1e3}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-3": ("llama", {**rope("llama3", **LLAMA3), "attention_bias": True, "mlp_bias": True}),
-    "llama-dynamic": ("llama", {**rope("dynamic", factor=2.0), "hidden_act": "gelu", **WINDOW}),
+    "llama-dynamic": ("llama", {**rope("dynamic", factor=2.0), "hidden_act": "gelu"}),
     "llama-linear": ("llama", {**rope("linear", factor=2.0), "num_key_value_heads": 1, "tie_word_embeddings": True}),
     "mistral": ("mistral", WINDOW),
     "qwen2": ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, **WINDOW}),
