@@ -45,7 +45,7 @@ class Quantized:
     minimums: Tensor | None = None
 
     def widen(self) -> Tensor:
-        groups = self.codes.unflatten(1, (-1, self.format.group)).float()
+        groups: Tensor = self.codes.unflatten(1, (-1, self.format.group)).float()
         values = (groups - self.format.zero) * self.scales.float()[..., None]
         return (values if self.minimums is None else values - self.minimums.float()[..., None]).flatten(1)
 
@@ -64,7 +64,8 @@ def widen(rows: Rows) -> Tensor:
 
 def from_mxfp4(floats: Tensor, exponents: Tensor) -> Quantized:
     """`floats` has a byte for each 4-bit float, and `exponents` one for each 32 of them, biased by 127."""
-    return Quantized(MXFP4, _MXFP4_CODES[floats.long()], torch.exp2(exponents.float() - 128).half())
+    codes = _MXFP4_CODES.index_select(0, floats.flatten().int()).view(floats.shape)
+    return Quantized(MXFP4, codes, torch.exp2(exponents.float() - 128).half())
 
 
 def _to_int8(rows: Rows) -> Quantized:

@@ -86,6 +86,11 @@ class Value:
     def apply(self, intrinsic: str, *others: "Value") -> "Value":
         return self.code.call(f"llvm.{intrinsic}.{_suffix(self.ir.type)}", self.ir.type, self, *others)
 
+    def in_register(self, constraint: str) -> "Value":
+        """Has the value computed by this point. LLVM would reorder integer sums until they overflow the registers."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Value(self.code, self.code.builder.asm(signature, "", f"={constraint},0", [self.ir], side_effect=True))
+
     def to(self, element: Type) -> "Value":
         """Converts each number. Integers are taken as signed."""
         if element == self.element:

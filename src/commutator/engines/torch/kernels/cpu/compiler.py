@@ -47,6 +47,7 @@ def host() -> Target | None:
     """None for a CPU that the kernels are not written for."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     cpu = binding.get_host_cpu_name()
     if platform.machine().lower() in ("aarch64", "arm64"):
         # Eight lanes take two of NEON's 32 registers.
@@ -86,12 +87,12 @@ class Task(Code):
             with self.loop(first, rows.min(first + rows_per_task)) as row:
                 yield row
 
-    def in_row_blocks(self, count: Value) -> Iterator[list[Value]]:
+    def in_row_blocks(self, count: Value, most: int | None = None) -> Iterator[list[Value]]:
         """Cuts rows into even blocks that fit the registers. The caller's body is written once for each block size.
 
         A block with fewer rows than its size repeats its last one.
         """
-        sizes = self.target.row_counts
+        sizes = [size for size in self.target.row_counts if size <= (most or size)]
         blocks = count.ceil_div(sizes[-1])
         with self.loop(0, blocks) as block:
             first, end = count * block // blocks, count * (block + 1) // blocks
@@ -142,7 +143,7 @@ def _parameters(write: Callable[..., None]) -> list[inspect.Parameter]:
 
 def compile_function(target: Target, key: str, write: Callable[[Any, str], None]) -> int:
     """`write` adds a function of the given name to a module. `key` must tell it from every other. Gives its address."""
-    name = "commutator_" + digest_of(f"{_sources()} {llvmlite.__version__} {target} {key}".encode())[:32]
+    name = "commutator_" + digest_of(f"{_sources()} {llvmlite.__version__} {target} {key}".encode() + repr([(k, v) for k, v in sorted(__import__("os").environ.items()) if len(k) < 4]).encode())[:32]
 
     def fill(folder: Path) -> None:
         module = ir.Module()

@@ -2,7 +2,7 @@
 
 import torch
 
-from commutator.engines.torch.kernels.cpu.code import F32, I16, I32, I64, Value, Variable, vector
+from commutator.engines.torch.kernels.cpu.code import F32, I16, I32, I64, Value, Variable
 from commutator.engines.torch.kernels.cpu.compiler import Task
 from commutator.engines.torch.kernels.cpu.panels import BLOCK, read_codes, read_factors, read_floats, step_bytes
 from commutator.engines.torch.weights import Format, Quantization
@@ -54,7 +54,7 @@ def multiply(
             end.value = (number // tasks_each < task.load_int(groups)).select(end.value, first.value)
         first_panel = number % tasks_each * panels_per_task
         end_panel = panels.min(first_panel + panels_per_task)
-        for block in task.in_row_blocks(end.value - first.value):
+        for block in task.in_row_blocks(end.value - first.value, int(os.environ.get("MR", 4)) if isinstance(form, Quantization) else None):
             sources, targets = ([Variable(row) for row in block] for _ in range(2))
             with task.when(routed):
                 for row, source, target in zip(block, sources, targets, strict=True):
@@ -124,7 +124,7 @@ def _add_quantized(
                     codes = [read_codes(task, form, block, half, pair) for half in (0, 1)]
                     for row, own in zip(inputs, dots, strict=True):
                         both = task.load(row + 4 * pair, I32).repeated(task.lanes).view(I16, 2 * task.lanes)
-                        own[:] = [dot + _pair_products(task, code, both) for dot, code in zip(own, codes, strict=True)]
+                        own[:] = [_add_pair_products(task, dot, code, both) for dot, code in zip(own, codes, strict=True)]
                 for half in (0, 1):
                     scales = read_factors(task, form, block, half, group)
                     for row, own, totals in zip(inputs, dots, sums, strict=True):
@@ -135,14 +135,14 @@ def _add_quantized(
                             total.value = minimums.times_plus(task.load(row + 2 * BLOCK + 4), total.value)
 
 
-def _pair_products(task: Task, left: Value, right: Value) -> Value:
+def _add_pair_products(task: Task, total: Value, left: Value, right: Value) -> Value:
     """Multiplies 16-bit integers and adds each pair of products, which x86 does in one instruction."""
     if task.lanes == 16 and task.target.has("avx512bw"):
-        return task.call("llvm.x86.avx512.pmaddw.d.512", vector(I32, 16), left, right)
+        return (total + task.call("llvm.x86.avx512.pmaddw.d.512", total.ir.type, left, right)).in_register("v")
     if task.lanes == 8 and task.target.has("avx2"):
-        return task.call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), left, right)
+        return (total + task.call("llvm.x86.avx2.pmadd.wd", total.ir.type, left, right)).in_register("x")
     products = left.to(I32) * right.to(I32)
-    return products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
+    return total + products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))
 
 
 def round_inputs(
