@@ -102,7 +102,8 @@ def steady_rate(streams, flags):
 
 
 def engine_arguments(flags):
-    return ("--kernels", flags.kernels, *["--no-cuda-graphs"] * flags.no_cuda_graphs)
+    # Random weights repeat themselves, which speculation would turn into speed that real text lacks.
+    return ("--kernels", flags.kernels, "--no-speculation", *["--no-cuda-graphs"] * flags.no_cuda_graphs)
 
 
 def bare_engine(folder, flags):

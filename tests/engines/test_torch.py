@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 async def engine(model):
-    async with started(spec_for("torch", model, "--kv-cache-blocks", 64)) as engine:
+    async with started(spec_for("torch", model, "--kv-cache-blocks", 64, dtype="float32")) as engine:
         yield engine
 
 
@@ -81,7 +81,7 @@ async def test_stopping(engine, stopping, length, reason):
 
 
 def test_embeddings_stand_in_for_ids_across_chunks(model):
-    paged = load_engine(spec_for("torch", model)).runner.model
+    paged = load_engine(spec_for("torch", model, dtype="float32")).runner.model
     expected = paged.forward([Piece(Span(0, 20, [0, 1]), PROMPT[:20], True)])
     embeddings = [(5, reference_model(model).get_input_embeddings().weight[PROMPT[5:15]].detach())]
     masked = PROMPT[:5] + [0] * 10 + PROMPT[15:20]

@@ -132,5 +132,6 @@ def _rotated(states: Tensor, angles: Tensor) -> Tensor:
     """Column `n` turns with column `n + pairs`. Any columns past those stay as they are."""
     cosines, sines = angles[:, None].chunk(2, 2)
     pairs = cosines.shape[2]
-    low, high, rest = states.split([pairs, pairs, states.shape[2] - 2 * pairs], 2)
-    return torch.cat([low * cosines - high * sines, high * cosines + low * sines, rest], 2).to(states.dtype)
+    low, high, rest = states[..., :pairs], states[..., pairs : 2 * pairs], states[..., 2 * pairs :]
+    turned: Tensor = torch.cat([low * cosines - high * sines, high * cosines + low * sines, rest], 2)
+    return turned.to(states.dtype)

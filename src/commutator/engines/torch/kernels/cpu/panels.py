@@ -71,7 +71,7 @@ def _packed(rows: Rows, lanes: int) -> Tensor:
     def by_panel(values: Tensor) -> Tensor:
         """Indexed by panel, which of its two vectors, lane and column."""
         missing = -len(values) % (2 * lanes)
-        return (pad(values, (0, 0, 0, missing)) if missing else values).unflatten(0, (-1, 2, lanes))
+        return (pad(values, (0, 0, 0, missing)) if missing else values).reshape(-1, 2, lanes, values.shape[1])
 
     def as_bytes(values: Tensor, kept: int) -> Tensor:
         return values.contiguous().flatten(kept).view(torch.uint8)

@@ -98,7 +98,7 @@ def _attend(
         # An unwritten slot could hold NaN, so it is not read.
         written = (seen < end)[:, None] & (column < SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + places, written, 0.0)), input_precision="ieee") * scale
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
         behind = position[:, None] - seen[None, :]
         scores = tl.where((behind >= 0) & (behind < window) & (seen < end)[None, :], scores, float("-inf"))
