@@ -143,7 +143,7 @@ def _parameters(write: Callable[..., None]) -> list[inspect.Parameter]:
 
 def compile_function(target: Target, key: str, write: Callable[[Any, str], None]) -> int:
     """`write` adds a function of the given name to a module. `key` must tell it from every other. Gives its address."""
-    name = "commutator_" + digest_of(f"{_sources()} {llvmlite.__version__} {target} {key}".encode() + repr([(k, v) for k, v in sorted(__import__("os").environ.items()) if len(k) < 4]).encode())[:32]
+    name = "commutator_" + digest_of(f"{_sources()} {llvmlite.__version__} {target} {key}".encode())[:32]
 
     def fill(folder: Path) -> None:
         module = ir.Module()

@@ -3,8 +3,6 @@
 The layers are called once, at start, and each call is recorded. A step replays the whole list in one call from Python.
 """
 
-# A task's weights should fit in half of the smallest second-level cache.
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,8 +24,9 @@ from commutator.engines.torch.kernels.interface import BoundLayers, Layers, Step
 from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
 from commutator.engines.torch.weights import Quantization
 
-_TASK_BYTES = int(os.environ.get("TB", 256)) << 10
-_TASKS_PER_THREAD = int(os.environ.get("TT", 4))
+# Enough tasks that the threads end together, and ones large enough for long streams of reads.
+_TASKS_PER_THREAD = 3
+_MOST_TASK_BYTES = 1 << 20
 _NO_WINDOW = 1 << 30
 
 
@@ -128,7 +127,7 @@ class CpuKernels:
         for panels in linear.loaded:
             source = rounded if isinstance(panels.format, Quantization) else inputs
             _, count, size = panels.memory.shape
-            per_task = max(1, min(_TASK_BYTES // size, count // (_TASKS_PER_THREAD * self._threads.count)))
+            per_task = max(1, min(max(4, _MOST_TASK_BYTES // size), count // (_TASKS_PER_THREAD * self._threads.count)))
             self._call(
                 len(inputs),
                 products.multiply,
@@ -139,7 +138,7 @@ class CpuKernels:
                 weights=panels.memory,
                 panel_bytes=size,
                 panels=count,
-                panels_per_task=per_task - per_task % 4 or per_task - per_task % 2 or 1,
+                most_per_task=per_task - per_task % 4 or per_task - per_task % 2 or 1,
                 bias=panels.bias,
                 outputs=outputs.data_ptr() + 4 * column,
                 output_stride=_stride(outputs),

@@ -1,5 +1,7 @@
 """Matrix products and embedding lookups on panels."""
 
+from itertools import chain
+
 import torch
 
 from commutator.engines.torch.kernels.cpu.code import F32, I16, I32, I64, Value, Variable
@@ -9,11 +11,13 @@ from commutator.engines.torch.weights import Format, Quantization
 
 # Quantized weights meet inputs that are rounded to 16 bits. A block of those ends with its scale and its sum.
 ROUNDED_BLOCK_BYTES = 2 * BLOCK + 8
-import os
-
-_PREFETCH_BYTES = int(os.environ.get("PF", 1024))
-_STREAMS = eval(os.environ.get("ST", "{1: 4, 2: 2, 3: 2}"))
-_QSTREAMS = eval(os.environ.get("QST", "{1: 2}"))
+# How far ahead weights are asked for, over all of a thread's streams of reads.
+_PREFETCH_BYTES = 1024
+# How many panels are read at once, by the number of rows. Few rows have too few sums to keep the multipliers busy, and
+# a single stream of reads leaves the memory idle.
+_STREAMS = {1: 4, 2: 2, 3: 2}
+# Half of the smallest second-level cache.
+_TASK_BYTES = 256 << 10
 _CACHE_LINE = 64
 # Indexed by row, panel and vector.
 _Sums = list[list[list[Variable]]]
@@ -29,7 +33,7 @@ def multiply(
     weights: Value,
     panel_bytes: Value,
     panels: Value,
-    panels_per_task: Value,
+    most_per_task: Value,
     bias: Value,
     outputs: Value,
     output_stride: Value,
@@ -39,13 +43,16 @@ def multiply(
     order: Value,
     choices_per_input: Value,
 ) -> None:
-    """A task takes a few panels, which then stay in the core's cache, through all the rows.
+    """A task takes a few panels through all the rows.
 
     `groups` has the number of experts that were chosen, and then for each its id and its range in `order`. Both are 0
     for a plain matrix.
     """
-    routed, panel_width = groups.differs(0), 2 * task.lanes
+    routed, vector_bytes = groups.differs(0), 4 * task.lanes
     expert, first, end = (Variable(task.value(start)) for start in (0, 0, task.tokens))
+    # Panels that several blocks of rows pass over must stay in the core's cache.
+    cached = (task.value(_TASK_BYTES) // panel_bytes).max(1)
+    panels_per_task = (task.tokens > max(_STREAMS)).select(cached.min(most_per_task), most_per_task)
     tasks_each = panels.ceil_div(panels_per_task)
     with task.one_of(experts.min(task.tokens * top_k) * tasks_each) as number:
         with task.when(routed):
@@ -54,34 +61,34 @@ def multiply(
             end.value = (number // tasks_each < task.load_int(groups)).select(end.value, first.value)
         first_panel = number % tasks_each * panels_per_task
         end_panel = panels.min(first_panel + panels_per_task)
-        for block in task.in_row_blocks(end.value - first.value, int(os.environ.get("MR", 4)) if isinstance(form, Quantization) else None):
+        # Integer products pass through registers of their own, which leaves room for fewer rows.
+        most_rows = task.target.registers // 4 if isinstance(form, Quantization) else None
+        for block in task.in_row_blocks(end.value - first.value, most_rows):
             sources, targets = ([Variable(row) for row in block] for _ in range(2))
             with task.when(routed):
                 for row, source, target in zip(block, sources, targets, strict=True):
                     target.value = task.load_int(order, first.value + row)
                     source.value = target.value // choices_per_input
             rows = [inputs + source.value * input_stride for source in sources]
-            panel = Variable(first_panel)
-            for count in sorted({_panels_at_once(form, len(rows)), 1}, reverse=True):
-                with task.as_long_as(lambda: panel.value + count <= end_panel):  # noqa: B023
-                    numbers = [expert.value * panels + panel.value + n for n in range(count)]
-                    halves = [[bias + (2 * n + half) * 4 * task.lanes for half in (0, 1)] for n in numbers]
-                    sums = [[[Variable(task.load(at, F32, task.lanes)) for at in two] for two in halves] for _ in rows]
-                    starts = [weights + n * panel_bytes for n in numbers]
+            start = first_panel
+            for count in sorted({_STREAMS.get(len(rows), 1), 1}, reverse=True):
+                # Each of the streams reads its own run of panels, which lie end to end.
+                run = (end_panel - start) // count
+                with task.loop(start, start + run) as panel:
+                    numbers = [panel + stream * run for stream in range(count)]
+                    starts = [weights + (expert.value * panels + one) * panel_bytes for one in numbers]
+                    offsets = [[(2 * one + half) * vector_bytes for half in (0, 1)] for one in numbers]
+                    own_bias = bias + expert.value * panels * 2 * vector_bytes
+                    biases = [[task.load(own_bias + offset, F32, task.lanes) for offset in two] for two in offsets]
+                    sums = [[[Variable(one) for one in two] for two in biases] for _ in rows]
                     if isinstance(form, Quantization):
                         _add_quantized(task, form, rows, starts, depth, sums)
                     else:
                         _add_floats(task, form, rows, starts, depth, sums)
-                    for target, own_sums in zip(targets, sums, strict=True):
-                        place = outputs + target.value * output_stride + panel.value * 4 * panel_width
-                        for n, total in enumerate(total for two in own_sums for total in two):
-                            task.store(place + n * 4 * task.lanes, total.value)
-                    panel.value += count
-
-
-def _panels_at_once(form: Format, rows: int) -> int:
-    """Few rows have too few sums to keep the multipliers busy, and one stream of reads leaves the memory idle."""
-    return (_QSTREAMS if isinstance(form, Quantization) else _STREAMS).get(rows, 1)
+                    for target, own in zip(targets, sums, strict=True):
+                        for offset, total in zip(chain(*offsets), chain(*own), strict=True):
+                            task.store(outputs + target.value * output_stride + offset, total.value)
+                start += run * count
 
 
 def _add_floats(
@@ -102,7 +109,7 @@ def _add_floats(
         for step in range(unrolled):
             for panel in panels:
                 for line in range(-step * size % _CACHE_LINE, size, _CACHE_LINE):
-                    task.prefetch(panel + (column + step) * size + line + _PREFETCH_BYTES)
+                    task.prefetch(panel + (column + step) * size + line + _PREFETCH_BYTES // len(panels))
             add(column + step)
     with task.loop(depth - depth % unrolled, depth) as column:
         add(column)
@@ -117,14 +124,16 @@ def _add_quantized(
         for number, panel in enumerate(panels):
             block = panel + block_number * size
             for line in range(0, size, _CACHE_LINE):
-                task.prefetch(block + line + _PREFETCH_BYTES)
+                task.prefetch(block + line + _PREFETCH_BYTES // len(panels))
             for group in range(groups):
                 dots = [[task.zeros(task.lanes, I32)] * 2 for _ in rows]
                 for pair in range(group * form.group // 2, (group + 1) * form.group // 2):
                     codes = [read_codes(task, form, block, half, pair) for half in (0, 1)]
                     for row, own in zip(inputs, dots, strict=True):
                         both = task.load(row + 4 * pair, I32).repeated(task.lanes).view(I16, 2 * task.lanes)
-                        own[:] = [_add_pair_products(task, dot, code, both) for dot, code in zip(own, codes, strict=True)]
+                        own[:] = [
+                            _add_pair_products(task, dot, code, both) for dot, code in zip(own, codes, strict=True)
+                        ]
                 for half in (0, 1):
                     scales = read_factors(task, form, block, half, group)
                     for row, own, totals in zip(inputs, dots, sums, strict=True):
