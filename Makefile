@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LLAMACPP := .peers/llamacpp-native
 
-.PHONY: serve test test-system test-engines lint format bench bench-engine bench-perplexity bench-speculation \
+.PHONY: serve test test-system test-engines test-gpu lint format bench bench-engine bench-perplexity bench-speculation \
 	bench-failover bench-routing bench-transfer bench-gpu soak pins
 
 serve: .venv/serve.stamp
@@ -18,6 +18,13 @@ test-system: .venv/dev.stamp
 
 test-engines: .venv/nixl.stamp .peers/engines.stamp .peers/dynamo/installed.stamp
 	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
+
+# Every model here has random weights, so it needs no network.
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu: .venv/dev.stamp
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
+	$(BIN)/pytest tests/system/test_triton.py $(patsubst %,tests/engines/test_%.py,kernels families sampler) $(ARGS)
+	$(MAKE) bench-gpu ARGS=
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

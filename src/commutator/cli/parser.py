@@ -113,7 +113,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     add("--model-path", metavar="MODEL", help="another way to give MODEL")
     add("--model-name", metavar="NAME", help="the name that clients use (default: the id, or the folder's name)")
     add_model_flags(add)
-    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto is float32 on a CPU")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto follows the model's weights")
     add("--extra-engine-args", metavar="FILE", help="engine arguments as a JSON object; those after -- win")
     add("--context-length", type=positive_int, metavar="N", help="prompt plus answer (default: the model's own)")
     add("--kv-cache-block-size", type=positive_int, metavar="N", help=f"in tokens (default: {DEFAULT_BLOCK_SIZE})")
