@@ -130,3 +130,10 @@ def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
     reference.save_pretrained(write_tiny_folder(tmp_path / "whole"))
     prepare_engine(spec_for("torch", tmp_path / "whole"))
     assert_logits(prompt_logits(tmp_path / "whole", dtype="float32"), logits_of(reference))
+
+
+def test_gemma_3s_config_may_leave_out_its_defaults(tmp_path):
+    config = write_tiny_folder(tmp_path) / "config.json"
+    config.write_text(json.dumps({"model_type": "gemma3", "text_config": {"hidden_size": 2560}}))
+    folder, expected = spec_for("torch", tmp_path).folder, AutoConfig.from_pretrained(tmp_path).text_config
+    assert (folder.vocab_size, folder.context_length(None)) == (expected.vocab_size, expected.max_position_embeddings)

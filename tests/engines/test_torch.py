@@ -6,9 +6,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from commutator.engines.registry import load_engine, prepare_engine
 from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.devices import choose_dtype
+from commutator.engines.torch.grammar import Grammars
 from commutator.protocol.errors import SetupError
 from tests.support.engines import outputs_of, request_for, spec_for, started, tokens_of
 from tests.support.kernels import prompt_logits, spoil
@@ -112,6 +115,7 @@ async def test_bfloat16_is_close_to_float32(engine, model):
     [
         ({"model_type": "mamba"}, "'mamba'"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantized \(awq\)"),
+        ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own model code"),
@@ -200,6 +204,21 @@ def test_a_missing_extra_gives_the_install_command(tiny, monkeypatch):
     monkeypatch.setattr("commutator.engines.torch.support.find_spec", lambda name: None)
     with pytest.raises(SetupError, match=r'pip install "\.\[torch\]"'):
         prepare_engine(spec_for("torch", tiny))
+
+
+@pytest.mark.parametrize(("has_bfloat16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_gemma_3_never_runs_in_float16_on_a_gpu(monkeypatch, has_bfloat16, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    config, gpu = AutoConfig.for_model("gemma3_text", dtype="float16"), torch.device("cuda")
+    assert choose_dtype("auto", config, gpu) == dtype
+    with pytest.raises(SetupError, match="overflows in float16"):
+        choose_dtype("float16", config, gpu)
+
+
+def test_a_grammar_masks_the_logits_that_its_tokenizer_has_no_token_for(tiny):
+    grammar = Grammars(spec_for("torch", tiny).folder).compile(replace(request_for([1], 9), json_schema='{"const": 7}'))
+    grammar.mask(scores := torch.zeros(400))
+    assert scores.isfinite().nonzero().tolist() == [[ord("7")]]
 
 
 async def test_structured_output_resumes_inside_its_schema(tmp_path):

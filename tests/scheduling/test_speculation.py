@@ -57,6 +57,13 @@ def test_it_stays_off_where_arithmetic_is_the_limit(streams):
     assert decode([copied(rng) for _ in range(streams)], like_a_cpu) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("vocabulary", [2, 4])
+def test_a_fixed_cost_of_drafting_is_learned(vocabulary):
+    """On a GPU, more rows are nearly free, but a step with drafts cannot use a graph."""
+    text = random.Random(0).choices(range(vocabulary), k=3000)
+    assert decode([text], lambda rows: 5.0 if rows == 1 else 15.0 + 0.01 * rows) > 0.9
+
+
 def test_a_draft_goes_on_from_the_longest_match_and_into_itself():
     tokens, predictor = array("I", [*range(9), 50, 51, 6, 7, 8, 60, *range(1, 9)]), Predictor()
     predictor.catch_up(tokens, [0.0] * 17)

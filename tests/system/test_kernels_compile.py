@@ -45,8 +45,8 @@ kernels.add_and_norm(zeros(41, 4096), zeros(41, 4096), 1.0, Norm(torch.zeros(409
 kernels.activate(zeros(41, 24576), Activation("silu", True))
 kernels.draw(torch.zeros(2, 151936), torch.tensor([1, -1]))
 for form, experts, rows in [(INT8, 1, 1), (Quantization(4, 0, has_minimums=True), 1, 99), (MXFP4, 4, 99), (half, 4, 1)]:
-    codes, factors = torch.zeros(experts * 64, 2880, dtype=torch.uint8), torch.zeros(experts * 64, 90).half()
-    weights = codes.to(half) if form == half else Quantized(form, codes, factors, factors if form.has_minimums else None)
+    codes, halves = torch.zeros(experts * 64, 2880, dtype=torch.uint8), torch.zeros(experts * 64, 90).half()
+    weights = codes.to(half) if form == half else Quantized(form, codes, halves, halves if form.has_minimums else None)
     layer = Linear([Stored((experts, 64, 2880), form, lambda start, end: weights[start:end])], torch.zeros(experts, 64))
     kernels.load(layer)
     routing = kernels.route(zeros(rows, experts), Router(None, 2, True)) if experts > 1 else None

@@ -190,7 +190,7 @@ class BatchingEngine(TokenEngine):
                 runs_ahead = bool(step.chunks) and not drafts and self.runner.may_run_ahead(step)
                 drafts = {}
                 # A draft follows a sequence's last token, so every earlier step must have ended before it is checked.
-                while len(running) > (runs_ahead and not drafts):
+                while len(running) > (1 if runs_ahead and not drafts else 0):
                     earliest, result = running.pop(0)
                     samples = await result
                     # Events before outputs: a router knows of a prefix by the time its client can ask again.

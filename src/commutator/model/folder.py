@@ -36,6 +36,8 @@ _OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 _PLAIN_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_sequence_length", "max_seq_len", "seq_length")
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+# Google's configs leave out the values that equal transformers' defaults.
+_GEMMA_3_DEFAULTS = {"vocab_size": 262208, "max_position_embeddings": 131072}
 # transformers writes 1e30 for a tokenizer with no known limit.
 _LARGEST_REAL_CONTEXT = 1 << 30
 
@@ -47,9 +49,11 @@ class ModelFolder:
         self._trust_remote_code = trust_remote_code
         self.config = self.read_json("config.json")
         self._tokenizer_config = self.read_json("tokenizer_config.json")
-        self._text_config: dict[str, Any] = self.config | (
-            self.config.get("text_config") or self.config.get("llm_config") or {}
-        )
+        self._text_config: dict[str, Any] = {
+            **(_GEMMA_3_DEFAULTS if self.config.get("model_type") == "gemma3" else {}),
+            **self.config,
+            **(self.config.get("text_config") or self.config.get("llm_config") or {}),
+        }
 
     def check(self) -> None:
         """Raise now what would otherwise be raised after the weights have loaded."""

@@ -224,7 +224,7 @@ class Scheduler(Generic[SequenceT]):
     def _offer_blocks(self, sequence: SequenceT) -> None:
         full = min(sequence.computed // self.block_size, len(sequence.hashes))
         while sequence.offered_blocks < full:
-            block_hash = sequence.hashes[sequence.offered_blocks] | LONG * sequence.long
+            block_hash = sequence.hashes[sequence.offered_blocks] | (LONG if sequence.long else 0)
             self.pool.cache(sequence.blocks[sequence.offered_blocks], block_hash)
             sequence.offered_blocks += 1
 

@@ -1,7 +1,7 @@
 """Speculative decoding from a sequence's own n-grams: where its last tokens came before, what followed is the draft.
 
 The model samples after every draft token, exactly as it would without one, and a draft counts only as far as it equals
-those samples. So a draft changes how soon tokens come, and never which.
+those samples. So a draft changes how soon tokens come, and not which.
 """
 
 import heapq
@@ -78,6 +78,8 @@ class Speculator:
         self._plain_s: dict[int, float] = {}
         # What one more token adds to a step.
         self._row_s: float | None = None
+        # What having any draft adds beyond that. On a GPU, such a step cannot use a recorded graph.
+        self._overhead_s = 0.0
 
     def observe(self, step: Step[Any], seconds: float) -> None:
         drafted = sum(len(chunk.draft) for chunk in step.chunks)
@@ -92,8 +94,12 @@ class Speculator:
             # One stall must not make drafts look cheap.
             self._plain_s[rows] = plain_s + _TIME_STEP * min(seconds - plain_s, plain_s) if plain_s else seconds
             row_s = min(row_s, most)
+            # It fades, so that drafts are tried again after a slow spell.
+            self._overhead_s *= 1 - _TIME_STEP**2
         elif plain_s:
             row_s += _TIME_STEP * (min(max(0.0, seconds - plain_s) / drafted, most) - row_s)
+            unexplained_s = min(seconds - plain_s - drafted * row_s, 4 * plain_s)
+            self._overhead_s = max(0.0, self._overhead_s + _TIME_STEP * (unexplained_s - self._overhead_s))
         self._row_s = row_s
 
     def propose(self, sequences: list[tuple[Predictor, "array[int]"]], decoding: int) -> list[tuple[int, ...]]:
@@ -123,4 +129,5 @@ class Speculator:
             lengths[number] += 1
             if lengths[number] < _LONGEST_DRAFT:
                 heapq.heappush(likeliest, (minus_chance * chance(number), number))
-        return lengths
+        pays = expected * self._plain_s[decoding] > decoding * (seconds + self._overhead_s)
+        return lengths if pays else [0] * len(predictors)

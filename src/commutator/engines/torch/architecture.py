@@ -25,17 +25,10 @@ from commutator.engines.torch.layers import (
     Rotary,
     Router,
 )
+from commutator.engines.torch.support import ACTIVATION_KEYS, ACTIVATIONS
 from commutator.engines.torch.weights import Checkpoint, Format, Stored, stacked, widen
 from commutator.model.source import is_gguf
 from commutator.protocol.errors import SetupError
-
-# By transformers' name for each.
-ACTIVATIONS: dict[str, Any] = {
-    **dict.fromkeys(("silu", "swish"), "silu"),
-    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
-    **{name: name for name in ("quick_gelu", "relu", "relu2")},
-}
 
 
 def _child(module: Any, *names: str) -> Any:
@@ -146,10 +139,7 @@ class ArchitectureReader:
         return hasattr(type(self._config), "sliding_window")
 
     def _feed_forward(self, module: Any) -> FeedForward:
-        name = _child(self._config, "hidden_activation", "activation_function", "hidden_act")
-        if name not in ACTIVATIONS:
-            raise SetupError(f"The built-in engine has no activation {name!r}. Use out=vllm.")
-        activation = Activation(ACTIVATIONS[name], gated=True)
+        activation = Activation(ACTIVATIONS[_child(self._config, *ACTIVATION_KEYS)], gated=True)
         if experts := _child(module, "experts"):
             router = _child(module, "gate", "router")
             if hasattr(experts, "limit"):

@@ -144,7 +144,8 @@ def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
 
     def read(start: int, end: int) -> Rows:
         pairs, exponents = blocks.read(start * groups, end * groups), scales.read(start, end)
-        assert isinstance(pairs, Tensor) and isinstance(exponents, Tensor)
+        assert isinstance(pairs, Tensor)
+        assert isinstance(exponents, Tensor)
         return from_mxfp4(torch.stack([pairs & 15, pairs >> 4], 2).view(end - start, -1), exponents)
 
     return Stored((experts, rows, groups * MXFP4.group), MXFP4, read)

@@ -14,14 +14,19 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
+    # Gemma 3's hidden states outgrow float16. The compiled CPU kernels keep them in float32, whatever the weights are.
+    overflows = getattr(config, "model_type", None) == "gemma3_text" and device.type == "cuda"
+    if name == "float16" and overflows:
+        raise SetupError("Gemma 3 overflows in float16 on a GPU. Use --dtype bfloat16 or float32.")
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cpu":
         return torch.float32
-    if getattr(config, "dtype", None) == torch.float16 or not torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.float16
-    return torch.bfloat16
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if overflows:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    return torch.bfloat16 if has_bfloat16 and getattr(config, "dtype", None) != torch.float16 else torch.float16
 
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import llguidance
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import RequestError, invalid
@@ -23,7 +24,9 @@ class Grammar:
 
     def mask(self, scores: Tensor) -> None:
         allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        scores.masked_fill_((allowed[: len(scores)] == 0).to(scores.device), -torch.inf)
+        # A model may have more logits than its tokenizer has tokens.
+        allowed = pad(allowed, (0, len(scores) - len(allowed)))
+        scores.masked_fill_((allowed == 0).to(scores.device), -torch.inf)
 
     def accept(self, token_id: int) -> RequestError | None:
         self._matcher.consume_token(token_id)

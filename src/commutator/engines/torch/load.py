@@ -20,7 +20,7 @@ from commutator.engines.torch.checkpoint import open_folder
 from commutator.engines.torch.devices import choose_device, choose_dtype
 from commutator.engines.torch.embedding import EmbeddingEngine
 from commutator.engines.torch.grammar import Grammars
-from commutator.engines.torch.kernels.choice import checked, choose_kernels
+from commutator.engines.torch.kernels.choice import choose_kernels, verified_or_reference
 from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.memory import MemoryPlan, host_memory_bytes
@@ -53,7 +53,7 @@ def load(spec: EngineSpec) -> TokenEngine:
     kernels = _choose_kernels(spec, options, definition.config, checkpoint, device)
     reader = ArchitectureReader(definition, checkpoint, partial(_choose_format, spec, options, kernels), device)
     architecture = reader.read(spec.model.gguf or str(spec.folder.path))
-    kernels = checked(options.kernels, kernels, architecture, limits)
+    kernels = verified_or_reference(options.kernels, kernels, architecture, limits)
     plan = MemoryPlan(architecture, kernels, limits, _share_bytes(spec, device))
     scheduler: Scheduler[Job] = Scheduler(
         blocks=plan.cache_blocks(options.kv_cache_blocks),
@@ -105,7 +105,8 @@ def _choose_kernels(
     # The cache is as exact as most of the weights are.
     sizes: Counter[Format] = Counter()
     for stored in checkpoint.values():
-        sizes[_choose_format(spec, options, None, stored)] += stored.bytes
+        if stored.format != torch.uint8:
+            sizes[_choose_format(spec, options, None, stored)] += stored.bytes
     cache_dtype = torch.float32 if 2 * sizes[torch.float32] > sizes.total() else torch.float16
     dtype, graphs = choose_dtype(spec.dtype, config, device), not options.no_cuda_graphs
     return choose_kernels(options.kernels, device, dtype, cpu_cache_dtype=cache_dtype, graphs=graphs)

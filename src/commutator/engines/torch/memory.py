@@ -9,7 +9,6 @@ import psutil
 
 from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture
-from commutator.engines.torch.support import USE_VLLM
 from commutator.protocol.errors import SetupError
 from commutator.scheduling.speculation import MAX_ROWS
 
@@ -20,8 +19,8 @@ _USABLE_SHARE = 0.9
 _MAX_HOST_CACHE_BYTES = 4 * _GIB
 # Python and torch on a host, and the libraries' workspaces on a GPU.
 _RUNTIME_BYTES = 768 << 20
-# Of a step's logits, in float32: the model's, the log-probabilities, and two that the sampler sorts and masks.
-_LOGIT_COPIES = 4
+# For each of a step's logits. Most of it is for top-p, which sorts them with 64-bit indices.
+_BYTES_PER_LOGIT = 40
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -53,13 +52,14 @@ class MemoryPlan:
             fix = (
                 f"Use at most {fitting} --kv-cache-blocks"
                 if fitting
-                else "Use fewer workers, a quantized model (`-- --quantization int8`)"
+                else "Use fewer workers, or narrower weights (`-- --quantization int8`, or a 4-bit GGUF)"
             )
             raise SetupError(
                 f"The model does not fit: its weights take {self.architecture.weight_bytes / _GIB:.1f} GiB, running it "
                 f"{self._working_bytes(needed) / _GIB:.1f} GiB and the KV cache "
                 f"{needed * self._block_bytes / _GIB:.1f} GiB, and this worker may use {usable / _GIB:.1f} GiB of "
-                f"{'host' if self.kernels.device.type == 'cpu' else 'GPU'} memory. {fix}, or several GPUs. {USE_VLLM}"
+                f"{'host' if self.kernels.device.type == 'cpu' else 'GPU'} memory. {fix}. "
+                "To spread it over several GPUs, use out=vllm."
             )
         return fitting
 
@@ -78,6 +78,6 @@ class MemoryPlan:
             for part in model.feed_forwards
         )
         widths = widest + 4 * model.width + 3 * model.attentions[0].projection.outputs
-        logits = _LOGIT_COPIES * 4 * min(limits.tokens, max(limits.sequences, MAX_ROWS)) * model.head.outputs
+        logits = _BYTES_PER_LOGIT * min(limits.tokens, max(limits.sequences, MAX_ROWS)) * model.head.outputs
         activations = limits.tokens * widths * self.kernels.dtype.itemsize
         return _RUNTIME_BYTES + activations + logits + self.kernels.scratch_bytes(model, limits)

@@ -27,7 +27,7 @@ class TorchRunner:
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         if model.kernels.name == "cpu":
-            _keep_torch_to_itself(self._thread)
+            _use_one_torch_thread(self._thread)
         # Waits for a GPU's results, so that the model's thread is free to launch more.
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="results")
         self.kv = CacheContents(model.cache, self._thread)
@@ -59,6 +59,7 @@ class TorchRunner:
             token_ids = [*job.tokens[chunk.start : chunk.end], *draft]
             end += span.end - span.start
             if len(token_ids) < span.end - span.start:
+                # Its last token is not known here yet, so it is copied from its row among the last step's choices.
                 token_ids.append(0)
                 targets.append(end - 1)
                 sources.append(self._rows[job])
@@ -83,8 +84,9 @@ class TorchRunner:
         return loop.run_in_executor(self._waiter, lambda: launched.result().samples())
 
 
-def _keep_torch_to_itself(thread: ThreadPoolExecutor) -> None:
+def _use_one_torch_thread(thread: ThreadPoolExecutor) -> None:
     """Torch's own threads would spin on the cores that the compiled kernels need. Other threads keep their number."""
     count = thread.submit(torch.get_num_threads).result()
     thread.submit(torch.set_num_threads, 1).result()
+    # That call also set the number that new threads start with.
     torch.set_num_threads(count)

@@ -1,5 +1,6 @@
 """Checks at start that a set of kernels agrees with the reference on this machine, for this model's own shapes."""
 
+import gc
 import random
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from commutator.engines.torch.kernels.reference import ReferenceKernels
 from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.model import Model
 
-# Two layers, since many families alternate between two kinds.
+# A layer has two. Two layers are checked, since many families alternate between two kinds.
 _RESIDUALS = 4
 _VOCABULARY = 512
 _PROMPT_TOKENS = (150, 7, 33)
@@ -31,10 +32,13 @@ def disagreement(architecture: Architecture, kernels: Kernels, limits: StepLimit
         # The memory plan comes next, and says why.
         return None
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip()[-300:]} (Triton needs a C compiler and Python's headers)"
+        hint = "If it does not name a missing compiler or header, `-- --no-cuda-graphs` may help"
+        return f"{type(error).__name__}: {str(error).strip()[-300:]}. {hint}"
     finally:
         for linear in small.linears:
             linear.loaded = None
+        # The check's graphs must be freed now, and not in the middle of a later capture.
+        gc.collect()
         torch.cuda.empty_cache()
     # A near tie between two experts can fall either way, so the median row of each step is judged.
     errors = [((own - right).std(1) / right.std(1)).median() for own, right in zip(found, expected, strict=True)]

@@ -3,6 +3,7 @@
 import argparse
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from commutator.engines.batching import add_scheduler_arguments
 from commutator.engines.spec import EngineArguments, EngineSpec
@@ -18,6 +19,14 @@ MODEL_TYPES = (
 )
 # `dynamic` differs from `default` only past the model's context length.
 _ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3", "longrope")
+# From transformers' name for an activation to the kernels'.
+ACTIVATIONS: dict[str, Any] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
+    **{name: name for name in ("quick_gelu", "relu", "relu2")},
+}
+ACTIVATION_KEYS = ("hidden_activation", "activation_function", "hidden_act")
 USE_VLLM = "Use out=vllm."
 
 
@@ -75,6 +84,8 @@ def refusal(folder: ModelFolder) -> str | None:
     quantization = config.get("quantization_config")
     if quantization and (config["model_type"], quantization.get("quant_method")) != ("gpt_oss", "mxfp4"):
         return f"its weights are quantized ({quantization.get('quant_method', 'by an unnamed method')})"
+    if (activation := next(filter(None, map(config.get, ACTIVATION_KEYS)), "silu")) not in ACTIVATIONS:
+        return f"it uses the activation {activation!r}"
     if folder.rope["rope_type"] not in _ROPE_TYPES:
         return f"it uses {folder.rope['rope_type']!r} rotary scaling"
     if any(map(config.get, ("add_cross_attention", "use_bidirectional_attention"))) or config.get("is_causal") is False:

@@ -31,7 +31,7 @@ def choose_kernels(
     return kernels or _reference_kernels(device, dtype)
 
 
-def checked(name: str, kernels: Kernels, architecture: Architecture, limits: StepLimits) -> Kernels:
+def verified_or_reference(name: str, kernels: Kernels, architecture: Architecture, limits: StepLimits) -> Kernels:
     """Cards, drivers and versions of Triton differ too much to take its kernels on trust."""
     if kernels.name == "triton" and is_gpu(kernels.device) and (problem := disagreement(architecture, kernels, limits)):
         _fall_back(name, f"The Triton kernels failed their check on this GPU: {problem}.")

@@ -104,7 +104,8 @@ class CpuKernels:
 
         def run(hidden: Tensor, angles: Tensor, spans: list[Span]) -> Tensor:
             # The calls hold only the addresses of the recording's buffers, so this reference keeps those alive.
-            assert (tokens := len(hidden)) <= recording.tokens
+            if (tokens := len(hidden)) > recording.tokens:
+                raise ValueError(f"A step of {tokens} tokens is longer than the limit of {recording.tokens}.")
             inputs[:tokens], own_angles[:, :tokens] = hidden, angles
             batch.describe(spans)
             self._threads.run(calls, tokens)

@@ -114,7 +114,7 @@ def read_floats(task: Task, form: torch.dtype, address: Value) -> list[Value]:
 
 
 def read_codes(task: Task, form: Quantization, block: Value, half: int, pair: int) -> Value:
-    """The signed 16-bit codes of one of a panel's vectors, for a pair of inputs. Each lane has the pair side by side."""
+    """The signed 16-bit codes of one of a panel's vectors, for a pair of inputs. Each lane holds the pair."""
     count = 2 * task.lanes
     if form.bits == 8:
         return task.load(block + (half * BLOCK // 2 + pair) * count, I8, count).to(I16)

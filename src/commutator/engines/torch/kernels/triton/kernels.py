@@ -42,9 +42,11 @@ class TritonKernels(ReferenceKernels):
         return steps.run
 
     def linear(self, inputs: Tensor, linear: Linear, routing: Any = None) -> Tensor:
-        if not len(inputs) or (routing is None and all(part.format == self.dtype for part in linear.loaded)):
+        if routing is None and all(part.format == self.dtype for part in linear.loaded):
             return super().linear(inputs, linear)
         outputs = inputs.new_empty(len(routing.order if routing else inputs), linear.outputs)
+        if not len(outputs):
+            return outputs
         widths = [part.outputs for part in linear.loaded]
         biases = [None] * len(widths) if linear.bias is None else linear.bias.split(widths, 1)
         for part, bias, columns in zip(linear.loaded, biases, outputs.split(widths, 1), strict=True):
