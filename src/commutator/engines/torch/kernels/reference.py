@@ -122,7 +122,8 @@ class ReferenceKernels:
 
     def combine(self, outputs: Tensor, routing: Any) -> Tensor:
         weights: Tensor = routing.weights
-        return (outputs.unflatten(0, weights.shape) * weights[..., None].to(outputs.dtype)).sum(1)
+        combined: Tensor = (outputs.unflatten(0, weights.shape) * weights[..., None].to(outputs.dtype)).sum(1)
+        return combined
 
     def draw(self, scores: Tensor, seeds: Tensor) -> Tensor:
         return (scores + noise.gumbel(seeds, scores.shape[1])).argmax(1)

@@ -85,8 +85,8 @@ def multiply(
                         _add_quantized(task, form, rows, starts, depth, sums)
                     else:
                         _add_floats(task, form, rows, starts, depth, sums)
-                    for target, own in zip(targets, sums, strict=True):
-                        for offset, total in zip(chain(*offsets), chain(*own), strict=True):
+                    for target, totals in zip(targets, sums, strict=True):
+                        for offset, total in zip(chain(*offsets), chain(*totals), strict=True):
                             task.store(outputs + target.value * output_stride + offset, total.value)
                 start += run * count
 
