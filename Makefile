@@ -23,7 +23,7 @@ test-engines: .venv/nixl.stamp .peers/engines.stamp .peers/dynamo/installed.stam
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu: .venv/dev.stamp
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU.")'
-	$(BIN)/pytest tests/system/test_triton.py $(patsubst %,tests/engines/test_%.py,kernels families sampler) $(ARGS)
+	$(BIN)/pytest tests/engines/test_sampler.py $(patsubst %,tests/system/test_%.py,kernels families triton) $(ARGS)
 	$(MAKE) bench-gpu ARGS=
 
 lint: .venv/dev.stamp

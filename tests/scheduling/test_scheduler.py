@@ -154,6 +154,14 @@ def test_drafts_and_longrope_read_the_right_kv_and_change_no_token(seed):
     assert announced <= {block_hash for one in requests for block_hash in one.hashes}
 
 
+def test_events_carry_any_integer_hash_unchanged():
+    """The simulator's hashes are not 64 unsigned bits."""
+    hashes = [-5, 1 << 70]
+    scheduler = scheduler_with(Sequence(length=9, max_length=12, hashes=hashes))
+    scheduler.plan()
+    assert scheduler.pool.take_events() == (hashes, [])
+
+
 def test_a_long_prompt_is_chunked_and_decoding_goes_first():
     scheduler = scheduler_with(request([9]), request(range(20)), max_step_tokens=8)
     assert spans(scheduler.plan()) == [(0, 1, True), (0, 7, False)]

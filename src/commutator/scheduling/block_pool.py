@@ -2,17 +2,24 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-# Set in the hash of a block that was computed for a long sequence, whose KV differs from a short one's under longrope.
-LONG = 1 << 64
+
+class LongBlock(NamedTuple):
+    """The key of a block that was computed for a long sequence, whose KV differs from a short one's under longrope."""
+
+    block_hash: int
+
+
+Key = int | LongBlock
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = [0] * size
-        self._hash_of: list[int | None] = [None] * size
-        self._block_of: dict[int, int] = {}
+        self._hash_of: list[Key | None] = [None] * size
+        self._block_of: dict[Key, int] = {}
         # Taken from the end, so that memory which was never used stays untouched as long as possible.
         self._blank = list(reversed(range(size)))
         # Cached blocks that nobody holds, least recently used first.
@@ -23,7 +30,7 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
-    def match(self, hashes: Iterable[int]) -> list[int]:
+    def match(self, hashes: Iterable[Key]) -> list[int]:
         """The blocks that hold the longest cached prefix."""
         blocks = []
         for block_hash in hashes:
@@ -54,7 +61,7 @@ class BlockPool:
                 else:
                     self._evictable[block] = None
 
-    def cache(self, block: int, block_hash: int) -> None:
+    def cache(self, block: int, block_hash: Key) -> None:
         """Offer a full block to later requests. Of two blocks with the same content, the first is kept."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
@@ -75,11 +82,11 @@ class BlockPool:
         self._record(block_hash, stored=False)
         return block
 
-    def _record(self, block_hash: int, *, stored: bool) -> None:
+    def _record(self, key: Key, *, stored: bool) -> None:
         # Routers know one hash for both kinds of block, and it is stored for as long as either is.
-        if block_hash ^ LONG in self._block_of:
+        block_hash, other = (key, LongBlock(key)) if isinstance(key, int) else (key.block_hash, key.block_hash)
+        if other in self._block_of:
             return
-        block_hash &= ~LONG
         # Changes to one hash alternate, so a second one undoes the first.
         if self._changes.pop(block_hash, None) is None:
             self._changes[block_hash] = stored

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from commutator.scheduling.block_pool import LONG, BlockPool
+from commutator.scheduling.block_pool import BlockPool, LongBlock
 
 
 @dataclass(eq=False, kw_only=True)
@@ -164,7 +164,7 @@ class Scheduler(Generic[SequenceT]):
         # The last token is always computed, because sampling needs its logits.
         hashes = sequence.hashes[: (sequence.length - 1) // self.block_size]
         sequence.long = sequence.length > self._short_tokens
-        hits = self.pool.match((one | LONG for one in hashes) if sequence.long else hashes)
+        hits = self.pool.match(map(LongBlock, hashes) if sequence.long else hashes)
         # Room for the whole prompt at once, or long prompts would preempt each other halfway.
         blocks = self.pool.take(hits, self._blocks_for(sequence.length) - len(hits))
         if blocks is None:
@@ -224,8 +224,10 @@ class Scheduler(Generic[SequenceT]):
     def _offer_blocks(self, sequence: SequenceT) -> None:
         full = min(sequence.computed // self.block_size, len(sequence.hashes))
         while sequence.offered_blocks < full:
-            block_hash = sequence.hashes[sequence.offered_blocks] | (LONG if sequence.long else 0)
-            self.pool.cache(sequence.blocks[sequence.offered_blocks], block_hash)
+            block_hash = sequence.hashes[sequence.offered_blocks]
+            self.pool.cache(
+                sequence.blocks[sequence.offered_blocks], LongBlock(block_hash) if sequence.long else block_hash
+            )
             sequence.offered_blocks += 1
 
     def _blocks_for(self, tokens: int) -> int:

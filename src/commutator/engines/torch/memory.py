@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from commutator.engines.torch.kernels.interface import Kernels, StepLimits
+from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture
 from commutator.protocol.errors import SetupError
 from commutator.scheduling.speculation import MAX_ROWS
@@ -19,8 +19,10 @@ _USABLE_SHARE = 0.9
 _MAX_HOST_CACHE_BYTES = 4 * _GIB
 # Python and torch on a host, and the libraries' workspaces on a GPU.
 _RUNTIME_BYTES = 768 << 20
-# For each of a step's logits. Most of it is for top-p, which sorts them with 64-bit indices.
-_BYTES_PER_LOGIT = 40
+# A step's logits are held as the model gives them, as float32 scores and as log-probabilities.
+_BYTES_PER_LOGIT = 12
+# Top-p sorts some rows at a time, with 64-bit indices.
+_BYTES_PER_SORTED_LOGIT = 36
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -78,6 +80,7 @@ class MemoryPlan:
             for part in model.feed_forwards
         )
         widths = widest + 4 * model.width + 3 * model.attentions[0].projection.outputs
-        logits = _BYTES_PER_LOGIT * min(limits.tokens, max(limits.sequences, MAX_ROWS)) * model.head.outputs
+        rows = min(limits.tokens, max(limits.sequences, MAX_ROWS))
+        logits = (_BYTES_PER_LOGIT * rows + _BYTES_PER_SORTED_LOGIT * LOGIT_ROWS_AT_ONCE) * model.head.outputs
         activations = limits.tokens * widths * self.kernels.dtype.itemsize
         return _RUNTIME_BYTES + activations + logits + self.kernels.scratch_bytes(model, limits)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from commutator.engines.batching import Job, Sample
 from commutator.engines.torch.devices import to_device
-from commutator.engines.torch.kernels.interface import Kernels
+from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, Kernels
 from commutator.engines.torch.kernels.noise import seed_at
 from commutator.protocol.messages import Logprobs, Sampling
 
@@ -75,7 +75,9 @@ def choose(logits: Tensor, rows: list[Row], kernels: Kernels) -> Choices:
     if any(draws := [temperature >= _GREEDY_BELOW for temperature in temperatures]):
         divisors = [temperature if draw else 1.0 for temperature, draw in zip(temperatures, draws, strict=True)]
         scores /= to_device(torch.tensor(divisors, dtype=torch.float32), device)[:, None]
-        truncate(scores, [one if draw else Sampling() for one, draw in zip(options, draws, strict=True)])
+        options = [one if draw else Sampling() for one, draw in zip(options, draws, strict=True)]
+        for start in range(0, len(rows), LOGIT_ROWS_AT_ONCE):
+            truncate(scores[start : start + LOGIT_ROWS_AT_ONCE], options[start : start + LOGIT_ROWS_AT_ONCE])
     seeds = [seed_at(row.job.seed, row.position) if draw else -1 for row, draw in zip(rows, draws, strict=True)]
     results = [token_ids := kernels.draw(scores, to_device(torch.tensor(seeds, dtype=torch.long), device))]
     if logprobs is not None:

@@ -15,6 +15,8 @@ from commutator.engines.torch.layers import Activation, Architecture, Attention,
 Layers = Callable[[Tensor, Tensor, Any], Tensor]
 # Takes the hidden states, the rotary angles and the spans. Its result is valid until it is called again.
 BoundLayers = Callable[[Tensor, Tensor, list[Span]], Tensor]
+# Work that needs several copies of a row of logits takes this many rows at a time.
+LOGIT_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from commutator.engines.torch.cache import CacheShape, KvCache
 from commutator.engines.torch.kernels import noise
-from commutator.engines.torch.kernels.interface import BoundLayers, Layers, StepLimits
+from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, BoundLayers, Layers, StepLimits
 from commutator.engines.torch.kernels.matrix import WIDENED_VALUES, Matrix
 from commutator.engines.torch.kernels.reference_attention import PagedBatch, attention_bytes
 from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
@@ -126,7 +126,10 @@ class ReferenceKernels:
         return combined
 
     def draw(self, scores: Tensor, seeds: Tensor) -> Tensor:
-        return (scores + noise.gumbel(seeds, scores.shape[1])).argmax(1)
+        for start in range(0, len(scores), LOGIT_ROWS_AT_ONCE):
+            rows = slice(start, start + LOGIT_ROWS_AT_ONCE)
+            scores[rows] += noise.gumbel(seeds[rows], scores.shape[1])
+        return scores.argmax(1)
 
 
 def _rotated(states: Tensor, angles: Tensor) -> Tensor:
