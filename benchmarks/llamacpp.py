@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from deployments import PEERS, deployment
 
-from commutator.launch.placement import usable_cores
+from commutator.launch.workers.placement import usable_cores
 
 HOME = PEERS / "llamacpp-native"
 # As many as our worker takes.

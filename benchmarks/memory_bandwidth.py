@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from commutator.launch.placement import usable_cores
+from commutator.launch.workers.placement import usable_cores
 
 # Far more than any last-level cache holds.
 _BYTES = 2 << 30

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_WORKER = "commutator.launch.worker_child"
+_WORKER = "commutator.launch.workers.child"
 _LIST_MODULES = f"""
 import os, sys
 import {_WORKER}

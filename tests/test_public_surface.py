@@ -10,7 +10,7 @@ import pytest
 
 import commutator
 from commutator.cli.main import main
-from commutator.frontend.app import App
+from commutator.frontend.http.app import App
 from commutator.model.card import WorkerDetails
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TokenOutput, pack_tokens

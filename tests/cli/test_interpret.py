@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from commutator.cli.interpret import interpret
-from commutator.frontend.http_server import HttpInput
+from commutator.frontend.http.server import HttpInput
 from commutator.launch.config import StdinInput
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint

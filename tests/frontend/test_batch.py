@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from commutator.frontend.batch import BatchJob
+from commutator.frontend.local.batch import BatchJob
 from commutator.protocol.errors import Fault, RequestError, SetupError
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.models import write_tiny_folder
@@ -69,7 +69,7 @@ async def test_files_as_windows_saves_them(echo, run_batch, encoding):
 
 
 async def test_a_line_waits_however_long_the_workers_are_busy(stack, tiny, run_batch, monkeypatch):
-    monkeypatch.setattr("commutator.frontend.batch._RETRY_PAUSE_S", 0.01)
+    monkeypatch.setattr("commutator.frontend.local.batch._RETRY_PAUSE_S", 0.01)
     engine = ScriptedEngine(RequestError(Fault.OVERLOADED, "busy"))
     await stack.add_worker(spec_for("test", tiny), engine)
     batch = asyncio.create_task(run_batch(b'{"text": "a"}'))

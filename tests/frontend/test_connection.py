@@ -53,7 +53,7 @@ async def test_a_connection_outlives_a_refusal_that_came_before_its_body(stack, 
         head, body = request("/nowhere")
         writer.write(head)
         await reader.readuntil(b"}}")
-        monkeypatch.setattr("commutator.frontend.connection.HEAD_TIMEOUT_S", 0.05)
+        monkeypatch.setattr("commutator.frontend.http.connection.HEAD_TIMEOUT_S", 0.05)
         writer.write(body)
         await asyncio.sleep(0.2)
         writer.write(b"GET /live HTTP/1.1\r\nhost: test\r\n\r\n")

@@ -8,7 +8,7 @@ import httpx2
 import openai
 import pytest
 
-from commutator.frontend.http_server import HttpInput, HttpServer
+from commutator.frontend.http.server import HttpInput, HttpServer
 from commutator.protocol.errors import SetupError
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.servers import write_certificates
@@ -70,8 +70,8 @@ async def test_nesting(stack, depth, status):
     ids=["nothing", "half a head", "half a body", "a huge body", "a huge head"],
 )
 async def test_slow_and_huge_requests_are_refused_without_waiting_for_their_end(stack, monkeypatch, sent, answer):
-    monkeypatch.setattr("commutator.frontend.connection.HEAD_TIMEOUT_S", 5 if answer else 0.2)
-    monkeypatch.setattr("commutator.frontend.asgi.BODY_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("commutator.frontend.http.connection.HEAD_TIMEOUT_S", 5 if answer else 0.2)
+    monkeypatch.setattr("commutator.frontend.http.asgi.BODY_TIMEOUT_S", 0.2)
     reader, writer = await asyncio.open_connection("127.0.0.1", urlparse(stack.url).port)
     with closing(writer):
         writer.write(sent)

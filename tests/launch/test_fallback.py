@@ -7,8 +7,8 @@ import pytest
 from commutator.cli.check import check
 from commutator.cli.interpret import interpret
 from commutator.engines.registry import ENGINES
-from commutator.launch.fallback import local_workers
-from commutator.launch.process import Signals
+from commutator.launch.processes.lifecycle import Signals
+from commutator.launch.workers.fallback import local_workers
 from commutator.protocol.errors import CannotRun, SetupError
 from tests.support.gguf_models import write_gguf
 from tests.support.models import write_random_model, write_tiny_folder

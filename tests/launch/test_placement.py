@@ -1,6 +1,6 @@
 import pytest
 
-from commutator.launch.placement import place, visible_gpus
+from commutator.launch.workers.placement import place, visible_gpus
 from commutator.protocol.errors import SetupError
 
 

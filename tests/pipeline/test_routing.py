@@ -12,7 +12,7 @@ from commutator.model.card import ModelCard, TokenSpec, WorkerDetails
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.engine import EngineLimits
 from commutator.protocol.errors import Fault, RequestError
-from commutator.protocol.messages import Booked
+from commutator.protocol.messages import Reserved
 from commutator.router.router import RouterMode
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.memory import MemoryStore
@@ -241,7 +241,7 @@ async def test_frontends_see_each_others_load(stack, tiny):
                 async with await other.chat(messages=[{"role": "user", "content": letter * 40}], stream=True) as second:
                     assert len({one.response.headers["x-commutator-worker"] for one in (first, second)}) == 2
                 await until(lambda: sum(load.own.requests for load in loads) == 0)
-        await until(lambda: all(load.others == Booked() for load in loads))
+        await until(lambda: all(load.others == Reserved() for load in loads))
 
 
 async def test_a_worker_that_refuses_at_once_is_passed_over(stack, tiny):

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from commutator.engines import batching, handoff
-from commutator.protocol.messages import Booked
+from commutator.protocol.messages import Reserved
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
 from tests.support.engines import spec_for
@@ -109,12 +109,12 @@ async def test_by_default_a_prompt_is_split_only_if_it_would_pause_others(model)
         await complete(stack, "a" * 400, max_tokens=1)
         assert outcomes["split"] == 0
         (load,) = stack.router().loads.values()
-        load.others = Booked(requests=50)
+        load.others = Reserved(requests=50)
         await complete(stack, "b" * 400, max_tokens=1)
         assert outcomes["split"] == 1
         await complete(stack, "b" * 400 + "?", max_tokens=1)
         assert outcomes["split"] == 1
-        load.others = Booked()
+        load.others = Reserved()
 
 
 @pytest.mark.parametrize("stage", ["prefill", "staged", "transfer"])

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.messages import Booked, KvEvents, pack_tokens
+from commutator.protocol.messages import KvEvents, Reserved, pack_tokens
 from commutator.router.index import Target
 from commutator.router.load import Ticket
 from commutator.router.router import Router, RouterMode
@@ -122,7 +122,7 @@ def test_every_booking_is_returned(mode):
         router.assign(0)
     for ticket in tickets:
         router.finish(ticket, 0)
-    assert [(load.own, load.prefilling) for load in router.loads.values()] == [(Booked(), set())] * 3
+    assert [(load.own, load.prefilling) for load in router.loads.values()] == [(Reserved(), set())] * 3
 
 
 @pytest.mark.parametrize(("prefill_s", "expected"), [(1.0, 0), (0.0001, 1)])
@@ -135,5 +135,5 @@ def test_learned_rates_decide_whether_a_cache_is_worth_a_crowd(prefill_s, expect
         router.prefilled(ticket, prefill_s)
         router.finish(ticket, prefill_s + 5)
     warm(router, 0, SYSTEM)
-    router.report(Target(0), Booked(requests=8, context_tokens=8000), 0)
+    router.report(Target(0), Reserved(requests=8, context_tokens=8000), 0)
     assert route(router, [*SYSTEM, 1]).load.target == Target(expected)

@@ -9,8 +9,8 @@ import openai
 
 from commutator.engines.media import load_encoder
 from commutator.engines.registry import load_engine
-from commutator.frontend.http_server import HttpInput, HttpServer
-from commutator.frontend.monitor import Monitor
+from commutator.frontend.http.server import HttpInput, HttpServer
+from commutator.frontend.monitoring.monitor import Monitor
 from commutator.pipeline.catalog import Catalog
 from commutator.router.router import RouterMode
 from commutator.router.split import SplitMode

@@ -6,8 +6,8 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 
 from commutator.cli.interpret import interpret
-from commutator.launch.children import be_child
 from commutator.launch.config import LocalEngine
+from commutator.launch.processes.children import be_child
 from commutator.launch.run import Launch
 from commutator.protocol.errors import SetupError
 from commutator.runtime.stores.folder import default_directory

@@ -12,7 +12,7 @@ from commutator.engines.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES, FOLDER_FALLBACKS, GGUF_FALLBACKS, is_installed
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.torch.support import USE_VLLM
-from commutator.frontend.http_input import HttpInput
+from commutator.frontend.http.options import HttpInput
 from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.model.source import is_gguf
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT

@@ -9,8 +9,8 @@ import traceback
 from importlib.metadata import version
 
 from commutator.cli.interpret import interpret
-from commutator.launch.process import leave, set_up_process
-from commutator.launch.run_worker import run_worker
+from commutator.launch.processes.lifecycle import leave, set_up_process
+from commutator.launch.workers.command import run_worker
 from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint
 

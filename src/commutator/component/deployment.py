@@ -8,7 +8,7 @@ from contextlib import suppress
 from os import PathLike
 from typing import Self
 
-from commutator.launch.children import Child
+from commutator.launch.processes.children import Child
 from commutator.protocol.errors import SetupError
 
 _POLL_S = 0.02

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from commutator.frontend.answers import gather
-from commutator.frontend.asgi import Headers
+from commutator.frontend.formats.answers import gather
 from commutator.frontend.formats.anthropic import MessagesReply, MessagesRequest
 from commutator.frontend.formats.openai import ChatReply, CompletionReply, embeddings_response
 from commutator.frontend.formats.reply import Reply, new_id
 from commutator.frontend.formats.responses import ResponsesReply, ResponsesRequest
+from commutator.frontend.http.asgi import Headers
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Generation
 from commutator.protocol.openai import ROUTES, ChatRequest, CompletionRequest, EmbeddingRequest, Request
@@ -26,15 +26,17 @@ class Call(Struct):
 
     def headers(self) -> Headers:
         """Call once there is output, when the request has been routed."""
-        booking = self.generation.first.booking
-        if booking is None:
+        reservation = self.generation.first.reservation
+        if reservation is None:
             # Another choice was routed and answered first.
             return ((b"x-request-id", self.reply.id.encode()),)
-        worker = b"%x/%d" % (booking.instance, booking.rank) if booking.rank else b"%x" % booking.instance
+        worker = (
+            b"%x/%d" % (reservation.instance, reservation.rank) if reservation.rank else b"%x" % reservation.instance
+        )
         return (
             (b"x-request-id", self.reply.id.encode()),
             (b"x-commutator-worker", worker),
-            (b"x-commutator-predicted-cached-tokens", b"%d" % booking.cached_tokens),
+            (b"x-commutator-predicted-cached-tokens", b"%d" % reservation.cached_tokens),
         )
 
     async def whole(self) -> dict[str, Any]:

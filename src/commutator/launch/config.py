@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from commutator.engines.registry import ENGINES
 from commutator.engines.spec import EngineSpec
-from commutator.frontend.http_input import HttpInput
+from commutator.frontend.http.options import HttpInput
 from commutator.planner.policy import Size
 from commutator.protocol.messages import Role
 from commutator.router.router import RouterMode

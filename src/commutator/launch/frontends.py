@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.http_input import HttpInput
-from commutator.frontend.http_server import HttpServer
-from commutator.frontend.monitor import Monitor, Scaling
-from commutator.frontend.siblings import Siblings
-from commutator.launch.children import Child, be_child
-from commutator.launch.process import Signals, run_together
-from commutator.launch.supervisor import Supervisor
+from commutator.frontend.http.options import HttpInput
+from commutator.frontend.http.server import HttpServer
+from commutator.frontend.monitoring.monitor import Monitor, Scaling
+from commutator.frontend.monitoring.siblings import Siblings
+from commutator.launch.processes.children import Child, be_child
+from commutator.launch.processes.lifecycle import Signals, run_together
+from commutator.launch.processes.supervisor import Supervisor
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import first_error_only

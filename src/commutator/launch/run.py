@@ -6,15 +6,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeAlias
 
-from commutator.frontend import terminal
-from commutator.frontend.batch import BatchJob
-from commutator.frontend.http_input import HttpInput
-from commutator.frontend.monitor import Scaling
+from commutator.frontend.http.options import HttpInput
+from commutator.frontend.local import terminal
+from commutator.frontend.local.batch import BatchJob
+from commutator.frontend.monitoring.monitor import Scaling
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
-from commutator.launch.fallback import local_workers
 from commutator.launch.frontends import Frontends, Routing
-from commutator.launch.process import Part, Signals, run_together
-from commutator.launch.workers import LocalWorkers
+from commutator.launch.processes.lifecycle import Part, Signals, run_together
+from commutator.launch.workers.fallback import local_workers
+from commutator.launch.workers.local import LocalWorkers
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import SetupError

@@ -4,7 +4,7 @@ import hashlib
 from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from commutator.protocol.messages import MediaKind, Role, Sampling
 
@@ -73,3 +73,5 @@ class WorkerDetails(Struct, frozen=True):
     needs_prefill: bool = False
     # As in MediaSpec, if this worker encodes.
     encoder: str | None = None
+    # A digest of all of the weights. Workers of the first release give none, nor do those that cannot read them.
+    weights: str | UnsetType = UNSET

@@ -8,7 +8,7 @@ import fastokens
 import tokenizers
 
 from commutator.model.detokenizer import Vocabulary
-from commutator.model.prefix_cache import PrefixCache, safe_markers
+from commutator.model.tokenizer_cache import TokenizerCache, safe_markers
 from commutator.protocol.messages import pack_tokens
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Tokenizer:
         self._definition = definition
         self._encode: Callable[[str, bool], bytes] = self._encode_by_reference
         markers = safe_markers(list(self._reference.get_added_tokens_decoder().values()), template)
-        self._turns = PrefixCache(markers, lambda text: self._encode(text, False))
+        self._turns = TokenizerCache(markers, lambda text: self._encode(text, False))
 
     def speed_up(self) -> bool:
         """Switches to fastokens if it can. That takes a while to load, so it may run on a thread, beside `encode`."""

@@ -13,7 +13,7 @@ from commutator.protocol.openai import ChatRequest, CompletionRequest, Embedding
 Vector: TypeAlias = "array[float]"
 
 
-class TokenChance(Struct):
+class TokenLogprob(Struct):
     """In the shape of OpenAI's chat logprobs."""
 
     token: str
@@ -22,8 +22,8 @@ class TokenChance(Struct):
     bytes: list[int] | None = None
 
 
-class TokenLogprobs(TokenChance):
-    top_logprobs: list[TokenChance] = []
+class TokenLogprobs(TokenLogprob):
+    top_logprobs: list[TokenLogprob] = []
 
 
 class Delta(Struct, gc=False):
@@ -68,7 +68,7 @@ class Generation(Struct):
 
     choices: int
     run: Callable[[Sink], Awaitable[Usage]]
-    # Its booking says where the first choice was routed, once it has been.
+    # Its reservation says where the first choice was routed, once it has been.
     first: TokenRequest | TextRequest
     # Zero where only the engine can count.
     prompt_tokens: int = 0

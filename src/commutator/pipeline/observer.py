@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from commutator.protocol.histogram import Seconds, Tokens
-from commutator.protocol.messages import Booking
+from commutator.protocol.messages import Reservation
 from commutator.router.index import Target
 from commutator.router.load import Ticket
+from commutator.telemetry.histogram import Seconds, Tokens
 
 request_log = logging.getLogger("commutator.requests")
 
@@ -30,9 +30,9 @@ class Hits(Struct):
     cached_tokens: int = 0
     mispredicted_tokens: int = 0
 
-    def add(self, booking: Booking, prompt_tokens: int, cached_tokens: int) -> None:
-        # A text engine's prompt was only estimated when it was booked.
-        predicted = booking.cached_tokens * prompt_tokens // booking.prompt_tokens
+    def add(self, reservation: Reservation, prompt_tokens: int, cached_tokens: int) -> None:
+        # A text engine's prompt was only estimated when it was reserved.
+        predicted = reservation.cached_tokens * prompt_tokens // reservation.prompt_tokens
         self.prompt_tokens += prompt_tokens
         self.predicted_cached_tokens += predicted
         self.cached_tokens += cached_tokens

@@ -23,9 +23,9 @@ from commutator.protocol.messages import (
     LOADS,
     TEXT_BLOCK_SIZE,
     TOKEN_BYTES,
-    Booked,
-    Booking,
     KvEvents,
+    Reservation,
+    Reserved,
     TextRequest,
     TokenRequest,
 )
@@ -45,7 +45,7 @@ MAX_HOLD_S = 120.0
 WAIT_FOR_WORKER_S = 30.0
 _RESUBSCRIBE_S = 0.05
 _ASK_ATTEMPTS = 3
-_LOADS = msgspec.msgpack.Decoder(dict[int, Booked])
+_LOADS = msgspec.msgpack.Decoder(dict[int, Reserved])
 _EVENTS = msgspec.msgpack.Decoder(KvEvents)
 
 
@@ -93,7 +93,7 @@ class WorkerPool:
         min_workers: int,
         preparer: Preparer | None = None,
     ) -> None:
-        """Send the request to the router's choice, and keep its load booked until `read` returns.
+        """Send the request to the router's choice, and keep its load reserved until `read` returns.
 
         The stream is handed over as it is, so that routing adds nothing to a token's way.
         """
@@ -133,13 +133,13 @@ class WorkerPool:
                 self._assign()
 
     def sender(self, ticket: Ticket) -> Callable[[TokenRequest | TextRequest, Any, bool], RemoteStream[Any]]:
-        """For a ticket that has just been booked. It can be called later, when the worker may be gone."""
+        """For a ticket that has just been reserved. It can be called later, when the worker may be gone."""
         assert ticket.load is not None
         target = ticket.load.target
         connection = self._connections[target.instance]
 
         def send(request: TokenRequest | TextRequest, decoder: Any, receipt: bool) -> RemoteStream[Any]:
-            request.booking = Booking(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
+            request.reservation = Reservation(self._id, *target, ticket.prompt_tokens, ticket.new_tokens)
             return connection.call(GENERATE, request, decoder, receipt=receipt, batched=True)
 
         return send
@@ -231,9 +231,9 @@ class WorkerPool:
             self._on_change()
 
     async def _follow_loads(self, targets: list[Target], connection: Connection) -> None:
-        def apply(ranks: dict[int, Booked]) -> bool:
+        def apply(ranks: dict[int, Reserved]) -> bool:
             for target in targets:
-                self.router.report(target, ranks.get(target.rank) or Booked(), time.monotonic())
+                self.router.report(target, ranks.get(target.rank) or Reserved(), time.monotonic())
             return True
 
         with suppress(RequestError), closing(connection.call(LOADS, self._id, _LOADS)) as stream:

@@ -4,7 +4,7 @@ from array import array
 
 from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.stops import StopFinder
-from commutator.pipeline.generation import Delta, Sink, TokenChance, TokenLogprobs
+from commutator.pipeline.generation import Delta, Sink, TokenLogprob, TokenLogprobs
 from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
@@ -75,6 +75,6 @@ class ChoiceDecoder:
         chosen = self._chance(token_id, logprobs.chosen)
         return TokenLogprobs(chosen.token, chosen.logprob, chosen.bytes, [self._chance(*top) for top in logprobs.top])
 
-    def _chance(self, token_id: int, logprob: float) -> TokenChance:
+    def _chance(self, token_id: int, logprob: float) -> TokenLogprob:
         raw = self._vocabulary.bytes_of(token_id)
-        return TokenChance(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))
+        return TokenLogprob(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from commutator.multimodal.fetch import Fetcher
-from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenChance, TokenLogprobs, Usage, Vector
+from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenLogprob, TokenLogprobs, Usage, Vector
 from commutator.pipeline.media import inline_urls
 from commutator.pipeline.migration import Migrator
 from commutator.pipeline.observer import Hits, current
@@ -33,7 +33,7 @@ class _Logprobs(Struct):
             return self.content
         tops = self.top_logprobs or repeat(None)
         return [
-            TokenLogprobs(token, logprob, None, [TokenChance(*other) for other in (top or {}).items()])
+            TokenLogprobs(token, logprob, None, [TokenLogprob(*other) for other in (top or {}).items()])
             for token, logprob, top in zip(self.tokens, self.token_logprobs or (), tops, strict=False)
         ]
 
@@ -167,9 +167,9 @@ class TextPipeline(Pipeline):
         if observation:
             observation.prompt_tokens = usage.prompt_tokens
             counts[0].tokens += max(0, usage.completion_tokens - sum(map(len, counts)))
-        if details and details.cached_tokens is not None and request.booking:
+        if details and details.cached_tokens is not None and request.reservation:
             usage.cached_tokens = details.cached_tokens
-            self._hits.add(request.booking, usage.prompt_tokens, usage.cached_tokens)
+            self._hits.add(request.reservation, usage.prompt_tokens, usage.cached_tokens)
         for index in sorted(unfinished):
             sink.put(Delta(index, "", "stop"))
         return usage

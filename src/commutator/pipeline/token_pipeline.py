@@ -162,8 +162,8 @@ class TokenPipeline(Pipeline):
             await self._stream(choice, request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
-        if request.booking and decoder.cached_tokens is not None and not request.generated:
-            self._hits.add(request.booking, request.prompt_length, decoder.cached_tokens)
+        if request.reservation and decoder.cached_tokens is not None and not request.generated:
+            self._hits.add(request.reservation, request.prompt_length, decoder.cached_tokens)
         if request.handoff and not request.generated:
             decoder.cached_tokens = max(decoder.cached_tokens or 0, request.handoff.cached_tokens)
         choice.reasoning_tokens = parsing.reasoning_tokens if parsing else 0

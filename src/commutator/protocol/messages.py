@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 TokenIds: TypeAlias = "array[int]"
@@ -96,7 +96,7 @@ class Handoff(Struct):
     cached_tokens: int = 0
 
 
-class Booking(Struct, frozen=True, gc=False):
+class Reservation(Struct, frozen=True, gc=False):
     """A router's choice, and what it expects of it."""
 
     router: int
@@ -110,8 +110,8 @@ class Booking(Struct, frozen=True, gc=False):
         return self.prompt_tokens - self.new_tokens
 
 
-class Booked(Struct, gc=False):
-    """The sum of the bookings in flight on one rank."""
+class Reserved(Struct, gc=False):
+    """The sum of the reservations in flight on one rank."""
 
     requests: int = 0
     context_tokens: int = 0
@@ -133,7 +133,7 @@ class Booked(Struct, gc=False):
         self.requests -= 1
         self.context_tokens -= prompt_tokens
 
-    def add(self, other: "Booked") -> None:
+    def add(self, other: "Reserved") -> None:
         self.requests += other.requests
         self.context_tokens += other.context_tokens
         self.waiting += other.waiting
@@ -160,11 +160,11 @@ class TokenRequest(Struct, omit_defaults=True):
     # Asks for a handoff in place of an answer. It holds until the stream is closed, or for HOLD_S.
     prefill_only: bool = False
     handoff: Handoff | None = None
-    booking: Booking | None = None
+    reservation: Reservation | None = field(default=None, name="booking")
 
     @property
     def rank(self) -> int:
-        return self.booking.rank if self.booking else 0
+        return self.reservation.rank if self.reservation else 0
 
     @property
     def prompt_length(self) -> int:
@@ -217,7 +217,7 @@ class TextRequest(Struct):
     task: Task = "chat"
     # Of the prompt's text, in blocks of TEXT_BLOCK_SIZE, with four bytes standing for a token.
     hashes: list[int] = []
-    booking: Booking | None = None
+    reservation: Reservation | None = field(default=None, name="booking")
 
 
 class KvEvents(Struct, omit_defaults=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from commutator.protocol.messages import Booked
+from commutator.protocol.messages import Reserved
 from commutator.router.index import Target
 
 
@@ -36,8 +36,8 @@ class Load:
     target: Target
     max_requests: int | None
     # By this router, and by all others as the worker last reported.
-    own: Booked = field(default_factory=Booked)
-    others: Booked = field(default_factory=Booked)
+    own: Reserved = field(default_factory=Reserved)
+    others: Reserved = field(default_factory=Reserved)
     prefilling: set[Ticket] = field(default_factory=set)
     # When it started on the prompts that are queued now.
     queue_started_s: float = 0.0

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from enum import StrEnum
 from random import Random
 
-from commutator.protocol.messages import Booked
+from commutator.protocol.messages import Reserved
 from commutator.router.cost import LEAST_TIMED_TOKENS, CostModel
 from commutator.router.index import PrefixIndex, Target
 from commutator.router.load import Load, Ticket
@@ -45,7 +45,7 @@ class Router:
         del self.loads[target]
         self.index.forget(target)
 
-    def report(self, target: Target, others: Booked, now_s: float) -> None:
+    def report(self, target: Target, others: Reserved, now_s: float) -> None:
         """What other routers have on a target."""
         if load := self.loads.get(target):
             if not load.waiting or others.waiting < load.others.waiting:

@@ -25,7 +25,7 @@ class Splitter:
         self._moved_tokens, self._moved_s = 1000.0, 0.005
 
     def split(self, ticket: Ticket, mode: SplitMode, now_s: float) -> Ticket | None:
-        """`ticket` is booked on a decode worker. Returns one booked on a prefill worker, if that is to be used."""
+        """`ticket` is reserved on a decode worker. Returns one reserved on a prefill worker, if that is to be used."""
         prefill, here = self._prefill, ticket.load
         if here is None or not prefill.loads:
             return None

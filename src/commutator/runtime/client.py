@@ -8,9 +8,8 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, Fault, RequestError
-from commutator.runtime import tracing
+from commutator.runtime.heartbeat import HEARTBEAT_S, MISSED_HEARTBEATS, STUCK_S
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
-from commutator.runtime.pulse import BEAT_S, MISSED_BEATS, STUCK_S
 from commutator.runtime.stores.location import join_address
 from commutator.runtime.stream import RemoteStream
 from commutator.runtime.wire import (
@@ -22,6 +21,7 @@ from commutator.runtime.wire import (
     ServerFrame,
     encode,
 )
+from commutator.telemetry import tracing
 
 T = TypeVar("T")
 
@@ -32,8 +32,8 @@ _MAX_BATCHED_CALLS, _MAX_BATCHED_BYTES = 32, 64 << 10
 
 
 class _Caller(FramedProtocol[ServerFrame]):
-    def __init__(self, instance: int, secret: bytes | None, *, pulse: bool) -> None:
-        super().__init__(ServerFrame, secret, instance, pulse)
+    def __init__(self, instance: int, secret: bytes | None, *, heartbeat: bool) -> None:
+        super().__init__(ServerFrame, secret, instance, heartbeat)
         self._loop = asyncio.get_running_loop()
         self._settled = asyncio.Event()
 
@@ -75,12 +75,12 @@ class _Caller(FramedProtocol[ServerFrame]):
         self._settled.set()
 
 
-class _PulseListener(_Caller):
+class _HeartbeatListener(_Caller):
     # Counted in our own turns and not in seconds, so that a stall of this process is not blamed on the other.
-    missed_beats = 0
+    missed_heartbeats = 0
 
     def data_received(self, data: bytes) -> None:
-        self.missed_beats = 0
+        self.missed_heartbeats = 0
         if not self.admitted:
             super().data_received(data)
 
@@ -89,9 +89,9 @@ class Connection(_Caller):
     """To one instance."""
 
     def __init__(self, instance: int, secret: bytes | None) -> None:
-        super().__init__(instance, secret, pulse=False)
-        self._pulse = _PulseListener(instance, secret, pulse=True)
-        self._pulse_check: asyncio.TimerHandle | None = None
+        super().__init__(instance, secret, heartbeat=False)
+        self._heartbeat = _HeartbeatListener(instance, secret, heartbeat=True)
+        self._heartbeat_check: asyncio.TimerHandle | None = None
         self._streams: dict[int, RemoteStream[Any]] = {}
         self._outbox: list[Call] = []
         self._unreceived: set[int] = set()
@@ -104,15 +104,15 @@ class Connection(_Caller):
     @classmethod
     async def open(cls, host: str, port: int, instance: int, secret: bytes | None) -> Self:
         connection = cls(instance, secret)
-        await connection._pulse.dial(host, port)
+        await connection._heartbeat.dial(host, port)
         try:
             await connection.dial(host, port)
         except BaseException:
-            connection._pulse.close()
+            connection._heartbeat.close()
             raise
-        # For a path that loses this connection's packets and not the pulse's.
+        # For a path that loses this connection's packets and not the heartbeat's.
         drop_when_stalled(connection.transport.get_extra_info("socket"), STUCK_S)
-        connection._check_pulse()
+        connection._check_heartbeat()
         return connection
 
     @property
@@ -174,9 +174,9 @@ class Connection(_Caller):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._pulse.close()
-        if self._pulse_check:
-            self._pulse_check.cancel()
+        self._heartbeat.close()
+        if self._heartbeat_check:
+            self._heartbeat_check.cancel()
         self.gone.set()
         for stream_id in list(self._streams):
             code = NOT_STARTED if stream_id in self._unreceived else LEFT if self.leaving else LOST
@@ -184,13 +184,13 @@ class Connection(_Caller):
                 stream_id, RequestError(Fault.UNAVAILABLE, f"The worker was lost: {self.close_reason}.", code=code)
             )
 
-    def _check_pulse(self) -> None:
-        self._pulse.missed_beats += 1
-        if self._pulse.missed_beats > MISSED_BEATS:
-            self.close_reason = f"it gave no sign of life for {MISSED_BEATS * BEAT_S:g} s"
+    def _check_heartbeat(self) -> None:
+        self._heartbeat.missed_heartbeats += 1
+        if self._heartbeat.missed_heartbeats > MISSED_HEARTBEATS:
+            self.close_reason = f"it gave no sign of life for {MISSED_HEARTBEATS * HEARTBEAT_S:g} s"
             self.close()
         else:
-            self._pulse_check = self._loop.call_later(BEAT_S, self._check_pulse)
+            self._heartbeat_check = self._loop.call_later(HEARTBEAT_S, self._check_heartbeat)
 
     def _cancel(self, stream_id: int) -> None:
         if stream_id in self._streams:

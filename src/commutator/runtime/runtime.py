@@ -12,8 +12,8 @@ from commutator.protocol.errors import RequestError
 from commutator.runtime.address import Endpoint
 from commutator.runtime.client import Connection
 from commutator.runtime.discovery import RECORD_VERSION, Instance, new_id, static_id
+from commutator.runtime.heartbeat import STUCK_S
 from commutator.runtime.network import Listening, listen
-from commutator.runtime.pulse import STUCK_S
 from commutator.runtime.server import Method, Server
 from commutator.runtime.stores.base import Store
 

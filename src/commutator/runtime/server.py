@@ -12,9 +12,8 @@ from typing import Any
 import msgspec
 
 from commutator.protocol.errors import LEFT, NOT_STARTED, Fault, RequestError, SetupError, invalid
-from commutator.runtime import tracing
+from commutator.runtime.heartbeat import Heartbeat
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
-from commutator.runtime.pulse import Pulse
 from commutator.runtime.wire import (
     ITEM_OVERHEAD_BYTES,
     MAX_PAYLOAD_BYTES,
@@ -28,6 +27,7 @@ from commutator.runtime.wire import (
     ServerFrame,
     encode,
 )
+from commutator.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Server:
 
     def __init__(self, secret: bytes | None, stuck_s: float) -> None:
         self.secret = secret
-        self.pulse = Pulse(stuck_s)
+        self.heartbeat = Heartbeat(stuck_s)
         self.instances: dict[int, _Served] = {}
         self.connections: set[_Connection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
@@ -113,7 +113,7 @@ class Server:
             del self.instances[instance]
 
     async def close(self) -> None:
-        self.pulse.stop()
+        self.heartbeat.stop()
         self._listener.close()
         closed = [connection.closed for connection in self.connections]
         for connection in list(self.connections):
@@ -132,7 +132,7 @@ class _Connection(FramedProtocol[CallerFrame]):
         self._streams: dict[int, _Stream] = {}
         self._outbox: ServerFrame | None = None
         self._outbox_bytes = 0
-        self._beats: socket.socket | None = None
+        self._heartbeat_socket: socket.socket | None = None
         self.closed: asyncio.Future[None] = self._loop.create_future()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -143,8 +143,8 @@ class _Connection(FramedProtocol[CallerFrame]):
         super().connection_lost(exc)
         self._server.connections.discard(self)
         self.closed.set_result(None)
-        if self._beats:
-            self._server.pulse.remove(self._beats)
+        if self._heartbeat_socket:
+            self._server.heartbeat.remove(self._heartbeat_socket)
         elif self.admitted:
             self._served.connections.discard(self)
         while self._streams:
@@ -161,8 +161,8 @@ class _Connection(FramedProtocol[CallerFrame]):
             self.send(Proof(self.mac(b"server", self.peer, self.hello)))
             self.admit()
             self._served = served
-            if self.peer.pulse:
-                self._beats = self._server.pulse.add(self.transport.get_extra_info("socket").fileno())
+            if self.peer.heartbeat:
+                self._heartbeat_socket = self._server.heartbeat.add(self.transport.get_extra_info("socket").fileno())
             else:
                 served.connections.add(self)
             return

@@ -35,9 +35,9 @@ encode = msgspec.msgpack.Encoder().encode
 class Hello(Struct, omit_defaults=True):
     version: int
     nonce: bytes = b""
-    # From the caller: whom it wants, and whether this is the connection for beats.
+    # From the caller: whom it wants, and whether this is the connection for heartbeats.
     instance: int = 0
-    pulse: bool = False
+    heartbeat: bool = msgspec.field(default=False, name="pulse")
 
 
 class Proof(Struct, omit_defaults=True):
@@ -107,11 +107,13 @@ FrameT = TypeVar("FrameT")
 class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
     """Framing and the opening exchange, for both ends."""
 
-    def __init__(self, frame_type: type[FrameT], secret: bytes | None, instance: int = 0, pulse: bool = False) -> None:
+    def __init__(
+        self, frame_type: type[FrameT], secret: bytes | None, instance: int = 0, heartbeat: bool = False
+    ) -> None:
         self._decode = msgspec.msgpack.Decoder(frame_type).decode
         self._buffer = bytearray()
         self._secret = secret
-        self.hello = Hello(WIRE_VERSION, secrets.token_bytes(16), instance, pulse)
+        self.hello = Hello(WIRE_VERSION, secrets.token_bytes(16), instance, heartbeat)
         self.peer: Hello | None = None
         self.admitted = False
         self.close_reason = "the connection was closed"

@@ -1,4 +1,4 @@
-"""Published routing rules, to compare ours with. They see KV events and their own bookings, as their originals do."""
+"""Published routing rules, to compare ours with. Like their originals, they see KV events and their own load."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict

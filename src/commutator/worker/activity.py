@@ -15,11 +15,10 @@ from commutator.multimodal.encoder import Encoder
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError, invalid
 from commutator.protocol.hashing import extend_block_hashes
-from commutator.protocol.histogram import Seconds
 from commutator.protocol.messages import (
     TEXT_BLOCK_SIZE,
     TOKEN_BYTES,
-    Booking,
+    Reservation,
     Stopping,
     TextRequest,
     TokenOutput,
@@ -27,7 +26,8 @@ from commutator.protocol.messages import (
     pack_tokens,
 )
 from commutator.protocol.status import WorkerStatus
-from commutator.runtime import tracing
+from commutator.telemetry import tracing
+from commutator.telemetry.histogram import Seconds
 from commutator.worker.kv_publisher import KvPublisher
 from commutator.worker.loads import LoadBoard
 
@@ -41,7 +41,7 @@ _CHECK_S = 0.25
 _EVENTS_DUE_S = 1.0
 # What the frontend appends to a request's id, for each prompt and choice.
 _CHOICE_NUMBERS = re.compile(r"(-\d{1,4}){1,2}\Z")
-_UNBOOKED = Booking(0, 0, 0, 0, 0)
+_UNRESERVED = Reservation(0, 0, 0, 0, 0)
 _PROBE_ID = "health-probe"
 
 
@@ -96,8 +96,8 @@ class Activity:
         self.in_flight += 1
         tracing.request_id.set(_CHOICE_NUMBERS.sub("", request.id))
         started_s = first_s = time.monotonic()
-        booking = request.booking or _UNBOOKED
-        self.loads.started(booking)
+        reservation = request.reservation or _UNRESERVED
+        self.loads.started(reservation)
         try:
             async with aclosing(self.engine.generate(request)) as outputs:
                 async for output in outputs:
@@ -106,7 +106,7 @@ class Activity:
                     if answer is None:
                         answer, first_s = [], time.monotonic()
                         self.first_token.add(first_s - started_s)
-                        self.loads.prefilled(booking)
+                        self.loads.prefilled(reservation)
                         self._guess_cache(request, answer)
                     if isinstance(output, TokenOutput):
                         self.tokens += len(output.token_ids)
@@ -125,8 +125,8 @@ class Activity:
             self.in_flight -= 1
             self.outcomes[outcome] += 1
             if answer is None:
-                self.loads.prefilled(booking)
-            self.loads.ended(booking)
+                self.loads.prefilled(reservation)
+            self.loads.ended(reservation)
             if answer:
                 self._guess_cache(request, answer)
                 if gaps := len(answer) - 1:

@@ -3,46 +3,46 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from commutator.protocol.messages import Booked, Booking
+from commutator.protocol.messages import Reservation, Reserved
 
 
 class LoadBoard:
     def __init__(self) -> None:
         # By router and rank.
-        self._booked: dict[tuple[int, int], Booked] = {}
+        self._reserved: dict[tuple[int, int], Reserved] = {}
         self._subscribers: dict[asyncio.Event, int] = {}
 
-    def started(self, booking: Booking) -> None:
-        self._booked.setdefault((booking.router, booking.rank), Booked())
-        self._changing(booking).started(booking.prompt_tokens, booking.new_tokens)
+    def started(self, reservation: Reservation) -> None:
+        self._reserved.setdefault((reservation.router, reservation.rank), Reserved())
+        self._changing(reservation).started(reservation.prompt_tokens, reservation.new_tokens)
 
-    def prefilled(self, booking: Booking) -> None:
-        self._changing(booking).prefilled(booking.new_tokens)
+    def prefilled(self, reservation: Reservation) -> None:
+        self._changing(reservation).prefilled(reservation.new_tokens)
 
-    def ended(self, booking: Booking) -> None:
-        booked = self._changing(booking)
-        booked.ended(booking.prompt_tokens)
-        if not booked.requests:
-            del self._booked[booking.router, booking.rank]
+    def ended(self, reservation: Reservation) -> None:
+        reserved = self._changing(reservation)
+        reserved.ended(reservation.prompt_tokens)
+        if not reserved.requests:
+            del self._reserved[reservation.router, reservation.rank]
 
-    async def subscribe(self, router: int) -> AsyncGenerator[dict[int, Booked], None]:
+    async def subscribe(self, router: int) -> AsyncGenerator[dict[int, Reserved], None]:
         """The others' load on each rank that has any. Changes that come faster than they are read are merged."""
         changed = asyncio.Event()
         self._subscribers[changed] = router
         try:
             while True:
-                ranks: dict[int, Booked] = {}
-                for (owner, rank), booked in self._booked.items():
+                ranks: dict[int, Reserved] = {}
+                for (owner, rank), reserved in self._reserved.items():
                     if owner != router:
-                        ranks.setdefault(rank, Booked()).add(booked)
+                        ranks.setdefault(rank, Reserved()).add(reserved)
                 yield ranks
                 await changed.wait()
                 changed.clear()
         finally:
             del self._subscribers[changed]
 
-    def _changing(self, booking: Booking) -> Booked:
+    def _changing(self, reservation: Reservation) -> Reserved:
         for changed, router in self._subscribers.items():
-            if router != booking.router:
+            if router != reservation.router:
                 changed.set()
-        return self._booked[booking.router, booking.rank]
+        return self._reserved[reservation.router, reservation.rank]

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from commutator.runtime.network import listen
-from commutator.runtime.prometheus import CONTENT_TYPE, Page
+from commutator.telemetry.prometheus import CONTENT_TYPE, Page
 from commutator.worker.activity import Activity
 
 _PREFIX = "commutator_worker_"

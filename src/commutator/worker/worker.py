@@ -24,7 +24,7 @@ from commutator.protocol.messages import (
 )
 from commutator.protocol.status import STATUS
 from commutator.runtime.address import Endpoint
-from commutator.runtime.pulse import STUCK_S
+from commutator.runtime.heartbeat import STUCK_S
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
 from commutator.worker.activity import Activity

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from commutator import SetupError
-from commutator.launch.logs import FORMAT_VARIABLE, LEVEL_VARIABLE
 from commutator.runtime.stores.folder import default_directory
+from commutator.telemetry.logs import FORMAT_VARIABLE, LEVEL_VARIABLE
 
 _LEVELS = {"trace": "debug", "debug": "debug", "info": "info", "warn": "warning", "error": "error"}
 

@@ -1,6 +1,6 @@
 """`dynamo.runtime.logging`."""
 
-from commutator.launch.logs import set_up_logging
+from commutator.telemetry.logs import set_up_logging
 from dynamo._translation.environment import translate_logging
 
 

@@ -150,8 +150,8 @@ class Vllm(PromptEngine):
 def _count_cached(request: TokenRequest, output: TokenOutput, cached_tokens: int | None) -> None:
     """vLLM gives one count for what it had and what it was sent, so the router's prediction divides them."""
     output.cached_tokens = cached_tokens
-    if request.handoff and request.booking and cached_tokens:
-        output.cached_tokens = min(cached_tokens, request.booking.cached_tokens)
+    if request.handoff and request.reservation and cached_tokens:
+        output.cached_tokens = min(cached_tokens, request.reservation.cached_tokens)
         output.received_tokens = cached_tokens - output.cached_tokens
 
 

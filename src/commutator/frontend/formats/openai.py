@@ -7,7 +7,7 @@ from abc import abstractmethod
 from array import array
 from typing import Any, ClassVar
 
-from commutator.frontend.answers import Answer
+from commutator.frontend.formats.answers import Answer
 from commutator.frontend.formats.reply import STATUS, Reply, encode
 from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage, Vector
 from commutator.protocol.errors import Fault, RequestError, invalid

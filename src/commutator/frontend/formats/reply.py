@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from commutator.frontend.answers import Answer
+from commutator.frontend.formats.answers import Answer
 from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage
 from commutator.protocol.errors import Fault, RequestError
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from commutator.frontend.siblings import Siblings, Snapshot
+from commutator.frontend.monitoring.siblings import Siblings, Snapshot
 from commutator.pipeline.catalog import Catalog, Offer
 from commutator.pipeline.observer import Decision, Totals
 from commutator.pipeline.pool import WorkerPool

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.answers import gather
 from commutator.frontend.apis import APIS, Call
+from commutator.frontend.formats.answers import gather
 from commutator.frontend.formats.openai import error_body
 from commutator.frontend.formats.reply import STATUS, new_id
-from commutator.frontend.prompting import ask
+from commutator.frontend.local.prompting import ask
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import RequestError, invalid, unsupported
 from commutator.protocol.openai import ROUTES, ChatRequest

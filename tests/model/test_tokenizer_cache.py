@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from commutator.model import prefix_cache
-from commutator.model.prefix_cache import PrefixCache, safe_markers
+from commutator.model import tokenizer_cache
+from commutator.model.tokenizer_cache import TokenizerCache, safe_markers
 from commutator.protocol.messages import pack_tokens
 
 PIECES = ["<|im_start|>", "<|im_end|>", "<|im", "<s>", "x<s>", "[L]", "[R]", " ", "  ", "\n", "a", "ab", "12", "é"]
@@ -30,17 +30,17 @@ def test_cutting_never_changes_the_ids(reference, turns):
 
     markers = safe_markers(list(reference.get_added_tokens_decoder().values()), "".join(PIECES))
     assert "<|im_start|>" in markers
-    cache = PrefixCache(markers, encode)
+    cache = TokenizerCache(markers, encode)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prefix_cache, "_SHORTEST", 3)
+        patch.setattr(tokenizer_cache, "_SHORTEST", 3)
         for count in range(len(turns) + 1):
             assert cache.encode("".join(turns[:count]), "") == encode("".join(turns[:count]))
 
 
 def test_the_next_turn_pays_only_for_what_is_new_within_a_salt_and_a_bound(monkeypatch):
-    monkeypatch.setattr(prefix_cache, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(tokenizer_cache, "MAX_BYTES", 100_000)
     seen = []
-    cache = PrefixCache(["<m>"], lambda text: seen.append(text) or text.encode())
+    cache = TokenizerCache(["<m>"], lambda text: seen.append(text) or text.encode())
     history = "".join(f"<m>{number}" + "x" * 2000 for number in range(5))
     for text, salt, cost in (
         (history, "", len(history)),

@@ -10,10 +10,10 @@ from typing import Any
 
 import uvicorn
 
-from commutator.frontend.app import App
-from commutator.frontend.connection import Protocol
-from commutator.frontend.http_input import HttpInput
-from commutator.frontend.monitor import Monitor
+from commutator.frontend.http.app import App
+from commutator.frontend.http.connection import Protocol
+from commutator.frontend.http.options import HttpInput
+from commutator.frontend.monitoring.monitor import Monitor
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import drop_when_stalled, is_loopback, listen
 from commutator.runtime.stores.location import join_address

@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any
 
 from commutator.frontend.apis import ANTHROPIC_PATH, APIS, Api, Call
-from commutator.frontend.asgi import (
+from commutator.frontend.formats import anthropic, openai
+from commutator.frontend.formats.reply import STATUS
+from commutator.frontend.http.asgi import (
     ClientGone,
     Receive,
     Scope,
@@ -20,16 +22,14 @@ from commutator.frontend.asgi import (
     send_body,
     send_json,
 )
-from commutator.frontend.connection import SHORTCUT, Shortcut
-from commutator.frontend.event_stream import EventStream, Flusher
-from commutator.frontend.formats import anthropic, openai
-from commutator.frontend.formats.reply import STATUS
-from commutator.frontend.monitor import Monitor
-from commutator.frontend.openapi import openapi_document
-from commutator.frontend.page import page
+from commutator.frontend.http.connection import SHORTCUT, Shortcut
+from commutator.frontend.http.event_stream import EventStream, Flusher
+from commutator.frontend.http.openapi import openapi_document
+from commutator.frontend.monitoring.monitor import Monitor
+from commutator.frontend.monitoring.page import page
 from commutator.pipeline.observer import Observation
 from commutator.protocol.errors import Fault, RequestError, invalid
-from commutator.runtime import tracing
+from commutator.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -195,8 +195,8 @@ class App:
 
     async def _metrics(self, exchange: Exchange) -> None:
         # Imported here, so that a frontend which nobody scrapes does not pay for it.
-        from commutator.frontend.metrics import metrics_page
-        from commutator.runtime.prometheus import CONTENT_TYPE
+        from commutator.frontend.monitoring.metrics import metrics_page
+        from commutator.telemetry.prometheus import CONTENT_TYPE
 
         snapshots, several = await self._monitor.snapshots(), self._monitor.siblings.count > 1
         body = metrics_page(self._catalog, snapshots, several=several, dynamo_names=self._dynamo_metrics)

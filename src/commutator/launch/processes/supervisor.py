@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
-from commutator.launch.children import Child
+from commutator.launch.processes.children import Child
 from commutator.protocol.errors import SetupError, first_error_only
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from commutator.launch.children import be_child
-from commutator.launch.process import Signals
-from commutator.launch.worker_process import WorkerConfig, WorkerProcess
+from commutator.launch.processes.children import be_child
+from commutator.launch.processes.lifecycle import Signals
+from commutator.launch.workers.process import WorkerConfig, WorkerProcess
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime

@@ -4,8 +4,8 @@ import logging
 
 from commutator.engines.registry import how_to_install, is_installed
 from commutator.launch.config import LaunchConfig, LocalEngine
-from commutator.launch.process import Signals
-from commutator.launch.workers import LocalWorkers
+from commutator.launch.processes.lifecycle import Signals
+from commutator.launch.workers.local import LocalWorkers
 from commutator.protocol.errors import CannotRun, SetupError
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from commutator.frontend.prompting import ask
+from commutator.frontend.local.prompting import ask
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Delta, Sink
 from commutator.protocol.errors import RequestError, SetupError

@@ -31,7 +31,7 @@ def safe_markers(added: Sequence[AddedToken], template: str) -> list[str]:
     return [marker for marker in plain[:_MAX_MARKERS] if not can_be_overlapped(marker)]
 
 
-class PrefixCache:
+class TokenizerCache:
     def __init__(self, markers: list[str], encode: Callable[[str], bytes]) -> None:
         self._markers = markers
         self._encode = encode

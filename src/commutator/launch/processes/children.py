@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from commutator.launch.process import leave, set_up_process
+from commutator.launch.processes.lifecycle import leave, set_up_process
 from commutator.protocol.errors import SetupError
 
 # A report holds this and a line of JSON once the child serves, and then why it ended, if it knows.

@@ -11,12 +11,12 @@ import msgspec
 from commutator.engines.media import prepare_encoding
 from commutator.engines.registry import ENGINES, prepare_engine
 from commutator.engines.spec import EngineSpec
-from commutator.launch.children import Child
 from commutator.launch.config import LaunchConfig, LocalEngine
-from commutator.launch.placement import Placement, place, usable_cores, visible_gpus
-from commutator.launch.process import Signals
-from commutator.launch.supervisor import Supervisor
-from commutator.launch.worker_process import WorkerConfig, WorkerProcess
+from commutator.launch.processes.children import Child
+from commutator.launch.processes.lifecycle import Signals
+from commutator.launch.processes.supervisor import Supervisor
+from commutator.launch.workers.placement import Placement, place, usable_cores, visible_gpus
+from commutator.launch.workers.process import WorkerConfig, WorkerProcess
 from commutator.model.source import ModelSource
 from commutator.runtime.address import Endpoint, is_private, private_namespace
 from commutator.runtime.network import cluster_secret, plan_listening
@@ -87,7 +87,7 @@ class LocalWorkers:
 
 
 def _start(config: WorkerConfig, where: Placement) -> Child:
-    return Child("commutator.launch.worker_child", msgspec.to_builtins(asdict(config)), where.environment)
+    return Child("commutator.launch.workers.child", msgspec.to_builtins(asdict(config)), where.environment)
 
 
 def _placed(first: WorkerConfig, index: int, where: Placement, engine: LocalEngine) -> WorkerConfig:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from commutator.frontend.siblings import Snapshot
+from commutator.frontend.monitoring.siblings import Snapshot
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.observer import Totals
-from commutator.runtime.prometheus import Page
+from commutator.telemetry.prometheus import Page
 
 _OURS, _THEIRS = "commutator_frontend_", "dynamo_frontend_"
 _HITS = {

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
-from commutator.frontend.connection import Shortcut
+from commutator.frontend.http.connection import Shortcut
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.text import MAX_NESTING, check_nesting, encoding_of, too_deep
 

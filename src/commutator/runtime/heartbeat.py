@@ -1,7 +1,7 @@
 """Tells a busy process from a frozen or unreachable one.
 
-Beside each connection for calls there is a second one, on which a thread of the server sends a beat. So an engine may
-block the event loop without being taken for dead.
+Beside each connection for calls there is a second one, on which a thread of the server sends a heartbeat. So an engine
+may block the event loop without being taken for dead.
 """
 
 import asyncio
@@ -10,13 +10,13 @@ import threading
 import time
 from contextlib import suppress
 
-BEAT_S = 0.5
-# A caller gives up after this many beats are missed in a row.
-MISSED_BEATS = 6
+HEARTBEAT_S = 0.5
+# A caller gives up after this many heartbeats are missed in a row.
+MISSED_HEARTBEATS = 6
 STUCK_S = 120.0
 
 
-class Pulse:
+class Heartbeat:
     """Stops beating if the event loop has not turned for `stuck_s`."""
 
     def __init__(self, stuck_s: float) -> None:
@@ -25,7 +25,7 @@ class Pulse:
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._note_turn()
-        threading.Thread(target=self._beat, name="pulse", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True).start()
 
     def add(self, descriptor: int) -> socket.socket:
         sock = socket.socket(fileno=socket.dup(descriptor))
@@ -45,11 +45,11 @@ class Pulse:
 
     def _note_turn(self) -> None:
         self._turned_s = time.monotonic()
-        self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(BEAT_S, self._note_turn)
+        self._timer: asyncio.TimerHandle = asyncio.get_running_loop().call_later(HEARTBEAT_S, self._note_turn)
 
-    def _beat(self) -> None:
-        while not self._stopped.wait(BEAT_S):
-            if time.monotonic() - self._turned_s < self._stuck_s + BEAT_S:
+    def _send_heartbeats(self) -> None:
+        while not self._stopped.wait(HEARTBEAT_S):
+            if time.monotonic() - self._turned_s < self._stuck_s + HEARTBEAT_S:
                 with self._lock:
                     for sock in self._sockets:
                         with suppress(OSError):

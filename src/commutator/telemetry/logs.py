@@ -7,7 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from commutator.protocol.errors import SetupError
-from commutator.runtime import tracing
+from commutator.telemetry import tracing
 
 LEVEL_VARIABLE = "COMMUTATOR_LOG"
 FORMAT_VARIABLE = "COMMUTATOR_LOG_FORMAT"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from commutator.engines.media import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.engines.spec import EngineSpec
-from commutator.launch.process import Signals
+from commutator.launch.processes.lifecycle import Signals
 from commutator.runtime.address import Endpoint
 from commutator.runtime.network import Listening
 from commutator.runtime.runtime import Runtime

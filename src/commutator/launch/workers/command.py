@@ -4,8 +4,8 @@ import asyncio
 import logging
 
 from commutator.launch.config import LaunchConfig, LocalEngine
-from commutator.launch.fallback import local_workers
-from commutator.launch.process import Signals, run_together
+from commutator.launch.processes.lifecycle import Signals, run_together
+from commutator.launch.workers.fallback import local_workers
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime

@@ -5,7 +5,7 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-from commutator.frontend.asgi import Headers
+from commutator.frontend.http.asgi import Headers
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.batch_lines import EXAMPLE, answer_line, failed_line, parse_line
+from commutator.frontend.local.batch_lines import EXAMPLE, answer_line, failed_line, parse_line
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import Fault, RequestError, SetupError
 from commutator.protocol.text import encoding_of

@@ -16,8 +16,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
-from commutator.launch.logs import set_up_logging
-from commutator.runtime import tracing
+from commutator.telemetry import tracing
+from commutator.telemetry.logs import set_up_logging
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from commutator.frontend.asgi import Headers, Send
-from commutator.frontend.connection import Shortcut
 from commutator.frontend.formats.reply import Reply
+from commutator.frontend.http.asgi import Headers, Send
+from commutator.frontend.http.connection import Shortcut
 from commutator.pipeline.generation import Delta, Generation, Sink
 from commutator.protocol.messages import TokenRequest
 
