@@ -75,7 +75,7 @@ def our_perplexity(path, arguments, chunks):
     losses = []
     with torch.inference_mode():
         for tokens in chunks:
-            logits = model.forward([batch.Piece(batch.Span(0, CHUNK, blocks), tokens, CHUNK - FIRST_SCORED)])
+            logits = model.forward([batch.SequenceInput(batch.Span(0, CHUNK, blocks), tokens, CHUNK - FIRST_SCORED)])
             # The last token's logits predict what lies past the chunk.
             losses.append(torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[FIRST_SCORED + 1 :])))
     return torch.stack(losses).mean().exp().item()

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from commutator import Runtime
-from commutator.transfer import direct_way, nixl_way
+from commutator.transfer.transports import direct_copy, nixl
 
 SIZE = 64 << 20
 ROUNDS = 15
@@ -44,10 +44,10 @@ def own(pipe, way):
 
 async def our_times(pipe, way, into):
     if way == "shared-memory, ring":
-        direct_way._copy_slice = lambda *_: False
+        direct_copy._copy_slice = lambda *_: False
         way = "shared-memory"
     if way == "tcp":
-        nixl_way.installed = lambda: False
+        nixl.installed = lambda: False
     async with Runtime("memory") as runtime:
         for _ in range(ROUNDS):
             pipe.send(True)
@@ -91,7 +91,7 @@ if __name__ == "__main__":
         "shared-memory",
         "shared-memory, ring",
         "tcp",
-        *(("nixl", "NIXL alone") if nixl_way.installed() else ()),
+        *(("nixl", "NIXL alone") if nixl.installed() else ()),
     ):
         sides = [
             context.Process(target=side, args=(end, name))

@@ -11,7 +11,7 @@ from random import Random
 import msgspec
 import pytest
 
-from commutator.engines.kv_events import KvTranslator
+from commutator.engines.common.kv_events import KvTranslator
 from commutator.model.parsing.calls import CALL_FORMATS
 from commutator.model.parsing.parser import REASONING_FORMATS, Parser, Syntax
 from commutator.protocol.errors import SetupError

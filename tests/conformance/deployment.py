@@ -5,7 +5,7 @@ from pathlib import Path
 
 import psutil
 
-from commutator.engines.servers.process import free_port
+from commutator.engines.common.servers.process import free_port
 from tests.support.commands import Command, environment_in, free_ports, worker_metric
 
 

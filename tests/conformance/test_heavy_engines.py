@@ -9,10 +9,10 @@ import openai
 import pytest
 import tokenizers
 
+from commutator.model.chat.template import ChatTemplate
 from commutator.model.folder import ModelFolder
-from commutator.model.gguf_folder import folder_for_gguf
-from commutator.model.template import ChatTemplate
-from commutator.model.tokenizer import Tokenizer
+from commutator.model.gguf.folder import folder_for_gguf
+from commutator.model.text.tokenizer import Tokenizer
 from commutator.protocol.messages import unpack_tokens
 from tests.conformance.deployment import deployed
 from tests.conformance.subjects import GGUF, PEERS, SUBJECTS, VLLM_ARGUMENTS

@@ -3,7 +3,7 @@ from importlib.metadata import EntryPoint, EntryPoints
 import pytest
 
 from commutator.cli.interpret import interpret
-from commutator.engines.arguments import Arguments, Style
+from commutator.engines.common.arguments import Arguments, Style
 from commutator.engines.vllm import rust_frontend
 from commutator.engines.vllm.options import default_arguments, default_environment
 from commutator.protocol.errors import SetupError

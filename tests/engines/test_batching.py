@@ -38,7 +38,7 @@ async def test_closing_a_stream_frees_its_blocks(engine):
 
 
 async def test_a_reader_that_falls_far_behind_loses_only_its_own_stream(engine, monkeypatch):
-    monkeypatch.setattr("commutator.engines.batching.MAX_UNREAD_OUTPUTS", 50)
+    monkeypatch.setattr("commutator.engines.common.batching.MAX_UNREAD_OUTPUTS", 50)
     slow = engine.generate(request_for([1], 900))
     await anext(slow)
     assert len(await tokens_of(engine, request_for([2], 200))) == 200

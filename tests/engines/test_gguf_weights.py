@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from commutator.engines.torch.gguf_blocks import FORMATS
-from commutator.engines.torch.gguf_names import gguf_refusal
-from commutator.engines.torch.gguf_weights import open_gguf
+from commutator.engines.torch.gguf.blocks import FORMATS
+from commutator.engines.torch.gguf.names import gguf_refusal
+from commutator.engines.torch.gguf.weights import open_gguf
 from commutator.engines.torch.weights import Quantization, widen
-from commutator.model.gguf_file import BLOCKS
-from commutator.model.gguf_folder import folder_for_gguf
+from commutator.model.gguf.file import BLOCKS
+from commutator.model.gguf.folder import folder_for_gguf
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import CannotRun, SetupError
 from tests.support.gguf_models import FAMILIES, model_from_gguf, write_gguf

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commutator.engines.kv_events import KvTranslator
+from commutator.engines.common.kv_events import KvTranslator
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import pack_tokens
 from tests.support.engines import request_for

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from commutator.engines.llamacpp.lost_tokens import LostTokens
 from commutator.engines.registry import prepare_engine
-from commutator.model.detokenizer import _ALPHABET, Vocabulary
 from commutator.model.folder import ModelFolder
+from commutator.model.text.detokenizer import _ALPHABET, Vocabulary
 from commutator.protocol.errors import SetupError
 from tests.support.engines import spec_for
 from tests.support.models import TEMPLATE

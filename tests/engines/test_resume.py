@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from commutator.engines.resume import PromptEngine
+from commutator.engines.common.resume import PromptEngine
 from commutator.protocol.errors import RequestError
 from commutator.protocol.messages import TokenOutput, unpack_tokens
 from tests.support.engines import request_for, tokens_of

@@ -2,7 +2,7 @@ import sys
 
 import psutil
 
-from commutator.engines.servers.process import ServerProcess
+from commutator.engines.common.servers.process import ServerProcess
 from tests.support.waiting import until
 
 SERVER = """
@@ -32,7 +32,7 @@ def gone(pid):
 async def test_a_dead_server_leaves_its_error_and_no_orphan(tmp_path):
     server, orphan = await start(tmp_path, 0)
     await until(lambda: not server.alive)
-    assert await server.last_words() == "It exited with status 3. Its last errors:\n    ValueError: no room"
+    assert await server.stderr_tail() == "It exited with status 3. Its last errors:\n    ValueError: no room"
     await until(lambda: gone(orphan))
     await server.stop()
 

@@ -9,8 +9,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from commutator.engines.common.servers.process import free_port
 from commutator.engines.registry import prepare_engine
-from commutator.engines.servers.process import free_port
 from commutator.engines.vllm.messages import MESSAGES, SERVING, STOP
 from commutator.protocol.errors import SetupError
 from tests.support.engines import spec_for

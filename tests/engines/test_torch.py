@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from commutator.engines.registry import load_engine, prepare_engine
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.devices import choose_dtype
 from commutator.engines.torch.grammar import Grammars
 from commutator.protocol.errors import SetupError
@@ -85,11 +85,14 @@ async def test_stopping(engine, stopping, length, reason):
 
 def test_embeddings_stand_in_for_ids_across_chunks(model):
     paged = load_engine(spec_for("torch", model, dtype="float32")).runner.model
-    expected = paged.forward([Piece(Span(0, 20, [0, 1]), PROMPT[:20], True)])
+    expected = paged.forward([SequenceInput(Span(0, 20, [0, 1]), PROMPT[:20], True)])
     embeddings = [(5, reference_model(model).get_input_embeddings().weight[PROMPT[5:15]].detach())]
     masked = PROMPT[:5] + [0] * 10 + PROMPT[15:20]
-    paged.forward([Piece(Span(0, 8, [2, 3]), masked[:8], False, embeddings)])
-    pieces = [Piece(Span(0, 3, [4]), [1, 2, 3], False), Piece(Span(8, 20, [2, 3]), masked[8:], True, embeddings)]
+    paged.forward([SequenceInput(Span(0, 8, [2, 3]), masked[:8], False, embeddings)])
+    pieces = [
+        SequenceInput(Span(0, 3, [4]), [1, 2, 3], False),
+        SequenceInput(Span(8, 20, [2, 3]), masked[8:], True, embeddings),
+    ]
     torch.testing.assert_close(paged.forward(pieces), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from commutator.engines.function import TextFunctionEngine
+from commutator.engines.python.function import TextFunctionEngine
 from commutator.protocol.errors import engine_lost
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.waiting import until

@@ -1,4 +1,4 @@
-from commutator.model.history import one_call_a_turn
+from commutator.model.chat.history import one_call_a_turn
 
 
 def test_results_that_come_out_of_order_stay_with_their_own_calls():

@@ -7,9 +7,9 @@ from importlib.metadata import distribution
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from commutator.model.chat import ChatFormat
+from commutator.model.chat.format import ChatFormat
+from commutator.model.chat.template import ChatTemplate
 from commutator.model.parsing.parser import detect_parsers
-from commutator.model.template import ChatTemplate
 from commutator.protocol.errors import RequestError
 from commutator.protocol.openai import ChatRequest
 from tests.support.parsing import parse, syntax_for

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from commutator.cli.check import check
 from commutator.model.source import ModelSource
-from commutator.model.tokenizer import PROBES
+from commutator.model.text.tokenizer import PROBES
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import unpack_tokens
 from tests.support.engines import ScriptedEngine, spec_for

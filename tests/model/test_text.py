@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from commutator.model.detokenizer import Detokenizer, Vocabulary
-from commutator.model.stops import StopFinder
-from commutator.model.template import ChatTemplate
-from commutator.model.tokenizer import Tokenizer
+from commutator.model.chat.template import ChatTemplate
+from commutator.model.text.detokenizer import Detokenizer, Vocabulary
+from commutator.model.text.stops import StopFinder
+from commutator.model.text.tokenizer import Tokenizer
 from commutator.protocol.errors import RequestError, SetupError
 from commutator.protocol.messages import unpack_tokens
 from tests.support.models import byte_tokenizer

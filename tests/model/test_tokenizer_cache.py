@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from commutator.model import tokenizer_cache
-from commutator.model.tokenizer_cache import TokenizerCache, safe_markers
+from commutator.model.text import tokenizer_cache
+from commutator.model.text.tokenizer_cache import TokenizerCache, safe_markers
 from commutator.protocol.messages import pack_tokens
 
 PIECES = ["<|im_start|>", "<|im_end|>", "<|im", "<s>", "x<s>", "[L]", "[R]", " ", "  ", "\n", "a", "ab", "12", "é"]

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import TCPConnector, web
 
 from commutator import RequestError, SetupError
-from commutator.engines.function import TextFunctionEngine
+from commutator.engines.python.function import TextFunctionEngine
 from commutator.multimodal import fetch
 from commutator.multimodal.fetch import Fetcher
 from tests.support.engines import spec_for

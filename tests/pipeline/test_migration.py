@@ -3,7 +3,7 @@ import asyncio
 import openai
 import pytest
 
-from commutator.engines.function import TextFunctionEngine
+from commutator.engines.python.function import TextFunctionEngine
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError
 from commutator.protocol.messages import TokenOutput, unpack_tokens

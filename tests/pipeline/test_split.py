@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from commutator.engines import batching, handoff
+from commutator.engines.common import batching, handoff
 from commutator.protocol.messages import Reserved
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts

@@ -9,9 +9,9 @@ import torch
 from tokenizers import Tokenizer
 from transformers import ROPE_INIT_FUNCTIONS, AutoConfig, AutoModelForCausalLM
 
-from commutator.engines.torch.gguf_weights import open_gguf
-from commutator.model.gguf_folder import folder_for_gguf
-from commutator.model.gguf_tokenizer import CONTROL, NORMAL
+from commutator.engines.torch.gguf.weights import open_gguf
+from commutator.model.gguf.folder import folder_for_gguf
+from commutator.model.gguf.tokenizer import CONTROL, NORMAL
 from tests.support.gguf_quants import Type, quantize
 
 _YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 128}

@@ -3,7 +3,7 @@ import os
 import torch
 
 from commutator.engines.registry import load_engine
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.batch import SequenceInput, Span
 from tests.support.engines import spec_for
 
 ON_GPU = not os.environ.get("TRITON_INTERPRET")
@@ -28,5 +28,7 @@ def prompt_logits(source, *arguments, prompt=PROMPT, **fields):
     """After each token of the prompt. The last one is decoded in a step of its own."""
     model, blocks, last = load_model(source, *arguments, **fields), [5, 2, 9], len(prompt) - 1
     long = len(prompt) > (getattr(model.architecture.rotary, "short_tokens", None) or len(prompt))
-    pieces = [Piece(Span(a, b, blocks), prompt[a:b], b - a, long=long) for a, b in ((0, last), (last, last + 1))]
+    pieces = [
+        SequenceInput(Span(a, b, blocks), prompt[a:b], b - a, long=long) for a, b in ((0, last), (last, last + 1))
+    ]
     return torch.cat([model.forward([piece]).float().cpu() for piece in pieces])

@@ -2,7 +2,7 @@ import json
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from commutator.model.detokenizer import _ALPHABET
+from commutator.model.text.detokenizer import _ALPHABET
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 256

@@ -7,7 +7,7 @@ import anthropic
 import httpx2
 import openai
 
-from commutator.engines.media import load_encoder
+from commutator.engines.common.encoding import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.frontend.http.server import HttpInput, HttpServer
 from commutator.frontend.monitoring.monitor import Monitor

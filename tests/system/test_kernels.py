@@ -11,7 +11,7 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.checkpoint import in_memory
 from commutator.engines.torch.kernels import noise
 from commutator.engines.torch.kernels.cpu import compiler, linear, threads
@@ -156,13 +156,13 @@ def test_on_a_cpu_a_tokens_logits_do_not_depend_on_its_batch(tmp_path, flags):
     write_random_model(tmp_path, "gpt_oss", **FAMILIES["gpt_oss"][1], max_position_embeddings=1024)
     model = load_model(tmp_path, "--kernels", "cpu", "--max-step-tokens", 700, *flags, dtype="bfloat16")
     rng, blocks = random.Random(0), list(range(40))
-    tokens, other = rng.choices(range(256), k=600), Piece(Span(0, 9, [50]), range(9), 0)
-    whole = model.forward([Piece(Span(0, 600, blocks), tokens, 600)])
+    tokens, other = rng.choices(range(256), k=600), SequenceInput(Span(0, 9, [50]), range(9), 0)
+    whole = model.forward([SequenceInput(Span(0, 600, blocks), tokens, 600)])
     spoil(model.cache)
     start = 0
     while start < 600:
         end = min(600, start + rng.choice((1, 1, 2, 5, 13, 60)))
-        piece = Piece(Span(start, end, blocks), tokens[start:end], end - start)
+        piece = SequenceInput(Span(start, end, blocks), tokens[start:end], end - start)
         assert torch.equal(model.forward([other, piece][rng.randrange(2) :]), whole[start:end])
         start = end
 
@@ -180,8 +180,8 @@ def test_more_threads_than_cores_give_the_same_logits(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("triple", "target"),
     [
-        ("x86_64-unknown-linux-gnu", compiler.Target("icelake-server", "+avx512bw,+avx512vnni", 16, 32)),
-        ("aarch64-unknown-linux-gnu", compiler.Target("neoverse-n1", "", 8, 16)),
+        ("x86_64-unknown-linux-gnu", compiler.CpuTarget("icelake-server", "+avx512bw,+avx512vnni", 16, 32)),
+        ("aarch64-unknown-linux-gnu", compiler.CpuTarget("neoverse-n1", "", 8, 16)),
     ],
 )
 def test_the_product_compiles_for_cpus_that_may_not_be_here(triple, target):

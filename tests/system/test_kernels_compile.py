@@ -11,9 +11,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 from commutator.engines.torch.batch import Span
 from commutator.engines.torch.cache import CacheShape
 from commutator.engines.torch.kernels.triton.attention import prefill_tile_tokens
-from commutator.engines.torch.kernels.triton.batch import Batch, pack
+from commutator.engines.torch.kernels.triton.batch import DeviceBatch, pack
 from commutator.engines.torch.kernels.triton.kernels import TritonKernels
-from commutator.engines.torch.layers import Activation, Attention, Linear, Norm, Router
+from commutator.engines.torch.layers import Activation, Attention, Linear, Norm, ExpertRouter
 from commutator.engines.torch.weights import INT8, MXFP4, Quantization, Quantized, Stored
 
 def compile_instead(kernel, *arguments, grid, warmup, **options):
@@ -33,7 +33,7 @@ kernels, zeros = TritonKernels(cpu, half, None), lambda *shape: torch.zeros(shap
 def attend(kernels, heads, kv_heads, size, pairs, **options):
     layer = Attention(0, None, None, heads, kv_heads, size, 0.1, **options)
     cache, tile = kernels.allocate_cache(CacheShape(1, kv_heads, size), 4, 16), prefill_tile_tokens(heads // kv_heads)
-    batch = Batch.view(*pack([Span(0, 40, [0, 1, 2]), Span(3, 4, [3])], 16, tile), cache, tile)
+    batch = DeviceBatch.view(*pack([Span(0, 40, [0, 1, 2]), Span(3, 4, [3])], 16, tile), cache, tile)
     projected = zeros(41, (heads + 2 * kv_heads) * size).to(kernels.dtype)
     kernels.attend(projected, layer, torch.zeros(41, 2 * pairs) if pairs else None, batch)
 
@@ -49,7 +49,7 @@ for form, experts, rows in [(INT8, 1, 1), (Quantization(4, 0, has_minimums=True)
     weights = codes.to(half) if form == half else Quantized(form, codes, halves, halves if form.has_minimums else None)
     layer = Linear([Stored((experts, 64, 2880), form, lambda start, end: weights[start:end])], torch.zeros(experts, 64))
     kernels.load(layer)
-    routing = kernels.route(zeros(rows, experts), Router(None, 2, True)) if experts > 1 else None
+    routing = kernels.route(zeros(rows, experts), ExpertRouter(None, 2, True)) if experts > 1 else None
     kernels.linear(zeros(rows, 2880), layer, routing)
 """
 # What one program may use on an L4 or an RTX 4090. An H100 has more.

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from commutator import RequestError, Runtime
-from commutator.transfer import cuda_way, direct_way, nixl_way
 from commutator.transfer.messages import Claim, Verdict, receive_message, send_message
+from commutator.transfer.transports import cuda_ipc, direct_copy, nixl
 from tests.support.waiting import until
 
 LARGE = 9 << 20 | 5
@@ -27,9 +27,9 @@ async def runtime():
 
 @pytest.fixture(params=["shared-memory", "shared-memory in a ring", "tcp"])
 def way(request, monkeypatch):
-    monkeypatch.setattr(nixl_way, "installed", lambda: False)
+    monkeypatch.setattr(nixl, "installed", lambda: False)
     if "ring" in request.param:
-        monkeypatch.setattr(direct_way, "_copy_slice", lambda *_: False)
+        monkeypatch.setattr(direct_copy, "_copy_slice", lambda *_: False)
     return request.param.split()[0]
 
 
@@ -152,8 +152,8 @@ class OnGpu(torch.Tensor):
 @pytest.mark.parametrize(("switch", "opens", "taken"), [("1", True, "cuda-ipc"), ("1", False, ""), ("", True, "")])
 async def test_gpu_tensors_go_by_cuda_ipc_or_else_through_the_host(runtime, monkeypatch, switch, opens, taken):
     driver = Driver(opens)
-    monkeypatch.setenv(cuda_way.SWITCH, switch)
-    monkeypatch.setattr(cuda_way, "_driver", lambda: driver)
+    monkeypatch.setenv(cuda_ipc.SWITCH, switch)
+    monkeypatch.setattr(cuda_ipc, "_driver", lambda: driver)
     source, copy, again = (values.as_subclass(OnGpu) for values in (torch.arange(9.0), torch.ones(4), torch.ones(6)))
     assert await runtime.read(runtime.offer(source).ticket, copy, offset=8) == (taken or "shared-memory")
     with runtime.offer(again, writable=True) as offer:

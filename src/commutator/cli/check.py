@@ -9,12 +9,12 @@ import tokenizers
 
 from commutator.cli.parser import add_model_flags
 from commutator.engines.spec import EngineSpec
-from commutator.engines.torch.gguf_names import gguf_refusal
+from commutator.engines.torch.gguf.names import gguf_refusal
 from commutator.engines.torch.support import refusal
 from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
 from commutator.model.folder import ModelFolder
 from commutator.model.source import ModelSource
-from commutator.model.tokenizer import PROBES, Tokenizer
+from commutator.model.text.tokenizer import PROBES, Tokenizer
 from commutator.pipeline.conversation import Conversations
 from commutator.protocol.errors import RequestError, SetupError
 from commutator.protocol.openai import ChatRequest

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser, goals_of
-from commutator.engines.arguments import Arguments, read_options
+from commutator.engines.common.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES, FOLDER_FALLBACKS, GGUF_FALLBACKS, is_installed
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.torch.support import USE_VLLM

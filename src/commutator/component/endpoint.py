@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from commutator.component.client import Client, Instances
-from commutator.engines.function import TextFunctionEngine, TokenFunctionEngine, users_handler
+from commutator.engines.python.function import TextFunctionEngine, TokenFunctionEngine, users_handler
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, EngineSpec
 from commutator.model.folder import NO_PARSER
 from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS

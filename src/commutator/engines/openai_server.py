@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from commutator.engines.servers.http import DONE, HttpClient, HttpEngine, decode, error_from
-from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import cut_short, when_up
+from commutator.engines.common.servers.http import DONE, HttpClient, HttpEngine, decode, error_from
+from commutator.engines.common.servers.process import ServerProcess
+from commutator.engines.common.servers.server import cut_short, when_up
 from commutator.engines.spec import ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.protocol.engine import EngineLimits, TextEngine
 from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from commutator.engines.arguments import Style
+from commutator.engines.common.arguments import Style
+from commutator.engines.common.encoding import NoEngine, prepare_encoding
+from commutator.engines.common.servers.process import find_program
 from commutator.engines.llamacpp import program as llamacpp
-from commutator.engines.media import NoEngine, prepare_encoding
-from commutator.engines.servers.process import find_program
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.engine import Engine
 from commutator.protocol.errors import CannotRun, SetupError, missing_extra
@@ -113,8 +113,8 @@ ENGINES = {
     "sim": EngineKind("sim.load", splits=True, reads_gguf=True),
     "echo_core": EngineKind("echo.TokenEcho", reads_gguf=True),
     "echo_full": EngineKind("echo.TextEcho", takes_text=True, reads_gguf=True),
-    "pytok": EngineKind("python_file.load_token_engine", target=":FILE", reads_gguf=True),
-    "pystr": EngineKind("python_file.load_text_engine", target=":FILE", takes_text=True, reads_gguf=True),
+    "pytok": EngineKind("python.file.load_token_engine", target=":FILE", reads_gguf=True),
+    "pystr": EngineKind("python.file.load_text_engine", target=":FILE", takes_text=True, reads_gguf=True),
 }
 # With no `out=`, these are offered what the built-in engine refuses. Those that run the most models come first.
 FOLDER_FALLBACKS = ("vllm", "sglang", "mistralrs")

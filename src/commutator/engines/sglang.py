@@ -14,12 +14,12 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from commutator.engines.arguments import Arguments
-from commutator.engines.kv_feed import KvFeed
-from commutator.engines.resume import PromptEngine
-from commutator.engines.servers.http import DONE, HttpEngine, decode, error_from
-from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, free_port
-from commutator.engines.servers.server import cut_short
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.kv_feed import KvFeed
+from commutator.engines.common.resume import PromptEngine
+from commutator.engines.common.servers.http import DONE, HttpEngine, decode, error_from
+from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, free_port
+from commutator.engines.common.servers.server import cut_short
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import nucleus
 from commutator.protocol.engine import EngineLimits, KvSink
@@ -59,7 +59,7 @@ class _Meta(Struct):
     output_top_logprobs: list[list[list[Any]] | None] | None = None
 
 
-class _Message(Struct):
+class _GenerateEvent(Struct):
     output_ids: list[int] = []
     meta_info: _Meta = field(default_factory=_Meta)
     error: Any = None
@@ -159,7 +159,7 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                 async for event in events:
                     if event == DONE:
                         break
-                    message = decode(event, _Message)
+                    message = decode(event, _GenerateEvent)
                     output = _as_output(message, 0 if self._info.incremental_streaming_output else seen)
                     if not seen:
                         output.cached_tokens = message.meta_info.cached_tokens
@@ -230,7 +230,7 @@ def _endpoint_of(first: str, rank: int) -> str:
     return f"{first}_dp{rank}" if rank else first
 
 
-def _as_output(message: _Message, skipped: int) -> TokenOutput:
+def _as_output(message: _GenerateEvent, skipped: int) -> TokenOutput:
     meta = message.meta_info
     if message.error:
         raise error_from(500, {"error": message.error})

@@ -6,7 +6,7 @@ import time
 
 from xxhash import xxh3_64_intdigest
 
-from commutator.engines.batching import BatchingEngine, Job, Sample, add_scheduler_arguments, fit_context
+from commutator.engines.common.batching import BatchingEngine, Job, Sample, add_scheduler_arguments, fit_context
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_float
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import unsupported

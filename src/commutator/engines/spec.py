@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NoReturn
 
 from commutator.model.folder import ModelFolder
-from commutator.model.gguf_folder import folder_for_gguf
+from commutator.model.gguf.folder import folder_for_gguf
 from commutator.model.source import ModelSource
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import Role

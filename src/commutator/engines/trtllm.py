@@ -1,8 +1,8 @@
 """`out=trtllm`: starts `trtllm-serve`, and attaches to its OpenAI API."""
 
-from commutator.engines.arguments import Arguments, Style
+from commutator.engines.common.arguments import Arguments, Style
+from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.openai_server import OpenAiServer
-from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.spec import EngineSpec
 
 _PROGRAM = "trtllm-serve"

@@ -18,11 +18,11 @@ from commutator.model.card import (
     TokenSpec,
     digest_of,
 )
-from commutator.model.conversion import SPECIAL_TOKENS_FILE, converted
-from commutator.model.detokenizer import Vocabulary, VocabularyTable
+from commutator.model.chat.template import ChatTemplate
 from commutator.model.families import FAMILIES, Family
 from commutator.model.parsing.parser import detect_parsers
-from commutator.model.template import ChatTemplate
+from commutator.model.text.conversion import SPECIAL_TOKENS_FILE, converted
+from commutator.model.text.detokenizer import Vocabulary, VocabularyTable
 from commutator.protocol.errors import RequestError, SetupError, missing_extra
 from commutator.protocol.messages import Sampling
 from commutator.protocol.openai import GenerationRequest

@@ -18,7 +18,7 @@ MAX_QUEUED_FILES = 64
 
 
 @dataclass(slots=True)
-class _Task:
+class _Encoding:
     result: asyncio.Future[tuple[list[int], Any]]
     waiters: int = 0
 
@@ -30,7 +30,7 @@ class Encoder:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
         # Least recently used first.
         self._cache: OrderedDict[bytes, tuple[list[int], Any]] = OrderedDict()
-        self._tasks: dict[bytes, _Task] = {}
+        self._tasks: dict[bytes, _Encoding] = {}
         self._started_s: float | None = None
         self.cached_bytes = 0
         self.encoded = 0
@@ -67,7 +67,7 @@ class Encoder:
         if digest not in self._tasks:
             if len(self._tasks) >= MAX_QUEUED_FILES:
                 raise RequestError(Fault.OVERLOADED, "The encoder's queue is full. Try again later.")
-            self._tasks[digest] = _Task(loop.run_in_executor(self._thread, self._run, request, loop))
+            self._tasks[digest] = _Encoding(loop.run_in_executor(self._thread, self._run, request, loop))
         task = self._tasks[digest]
         task.waiters += 1
         try:

@@ -6,8 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from commutator.model.card import TEMPLATE_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
-from commutator.model.chat import ChatFormat
-from commutator.model.detokenizer import Vocabulary
+from commutator.model.chat.format import ChatFormat
 from commutator.model.parsing.calls import CALL_FORMATS, CallFormat, json_calls, list_of_known_calls
 from commutator.model.parsing.parser import (
     GPT_OSS,
@@ -18,6 +17,7 @@ from commutator.model.parsing.parser import (
     TOOL_PARSERS,
     Syntax,
 )
+from commutator.model.text.detokenizer import Vocabulary
 from commutator.protocol.errors import invalid, unsupported
 from commutator.protocol.openai import ChatRequest
 

@@ -2,8 +2,8 @@
 
 from array import array
 
-from commutator.model.detokenizer import Detokenizer, Vocabulary
-from commutator.model.stops import StopFinder
+from commutator.model.text.detokenizer import Detokenizer, Vocabulary
+from commutator.model.text.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink, TokenLogprob, TokenLogprobs
 from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
 

@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 
 from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, VOCABULARY_FILE, TokenSpec
-from commutator.model.detokenizer import Vocabulary, VocabularyTable
-from commutator.model.tokenizer import Tokenizer
+from commutator.model.text.detokenizer import Vocabulary, VocabularyTable
+from commutator.model.text.tokenizer import Tokenizer
 from commutator.pipeline.pool import WorkerPool
 from commutator.protocol.errors import RequestError, invalid
 from commutator.protocol.messages import TOKEN_BYTES, TOKENIZE, TokenizeRequest, pack_tokens

@@ -6,7 +6,7 @@ from typing import Any
 
 from commutator.model.parsing.output import Kind, Piece
 from commutator.model.parsing.parser import Parser
-from commutator.model.stops import StopFinder
+from commutator.model.text.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink
 from commutator.pipeline.postprocess import ChoiceDecoder
 from commutator.protocol.messages import Stopping

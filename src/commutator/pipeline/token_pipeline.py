@@ -7,8 +7,8 @@ from collections.abc import Callable
 import msgspec
 from msgspec import Struct
 
-from commutator.model.detokenizer import Detokenizer, Vocabulary
 from commutator.model.parsing.parser import Parser
+from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.pipeline.conversation import Turn
 from commutator.pipeline.encoders import Attachment
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector

@@ -55,7 +55,7 @@ class Engine(ABC, Generic[RequestT, OutputT]):
     async def start(self) -> None:
         """Returns when the engine can take requests, and `limits` holds."""
 
-    async def last_words(self) -> str:
+    async def stderr_tail(self) -> str:
         """What a dead engine's own log says. It may take a moment, so it is asked after the requests have moved."""
         return ""
 

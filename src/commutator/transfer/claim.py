@@ -9,27 +9,27 @@ from typing import Any
 
 import msgspec
 
-from commutator.transfer import cuda_way, nixl_way, ways
 from commutator.transfer.messages import (
+    DESCRIPTOR_VERSION,
     SILENCE_S,
-    TICKET_VERSION,
     Claim,
-    Ticket,
+    Descriptor,
     Verdict,
     receive_message,
     send_message,
 )
 from commutator.transfer.offer import failed
 from commutator.transfer.region import Region
+from commutator.transfer.transports import cuda_ipc, nixl, sockets
 
 
 async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
     """Returns the way that the bytes took. Also when it is cancelled, it ends only once `memory` is left alone."""
     try:
-        parsed = msgspec.convert(ticket, Ticket)
+        parsed = msgspec.convert(ticket, Descriptor)
     except msgspec.ValidationError as error:
         raise ValueError(f"This is not a transfer's ticket: {error}") from None
-    if parsed.version > TICKET_VERSION:
+    if parsed.version > DESCRIPTOR_VERSION:
         raise ValueError(f"This ticket has version {parsed.version}. Upgrade commutator here to use it.")
     region = Region(memory, writable=not writes)
     if not 0 <= offset <= parsed.bytes - region.size:
@@ -45,7 +45,7 @@ async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
 
 
 class _Attempt:
-    def __init__(self, ticket: Ticket, region: Region, claim: Claim) -> None:
+    def __init__(self, ticket: Descriptor, region: Region, claim: Claim) -> None:
         self._ticket = ticket
         self._region = region
         self._claim = claim
@@ -82,14 +82,14 @@ class _Attempt:
             except OSError:
                 link.close()
         link = socket.create_connection((self._ticket.host, self._ticket.port), SILENCE_S)
-        ways.tune(link, SILENCE_S)
+        sockets.tune(link, SILENCE_S)
         return link
 
     def _move(self, link: socket.socket) -> str:
         claim, region = self._claim, self._region
         on_this_host = link.family == socket.AF_UNIX
-        claim.nixl = not on_this_host and nixl_way.installed()
-        claim.cuda = cuda_way.usable(link, region)
+        claim.nixl = not on_this_host and nixl.installed()
+        claim.cuda = cuda_ipc.usable(link, region)
         if claim.nixl:
             # The owner may have to start its agent first.
             link.settimeout(6 * SILENCE_S)
@@ -99,14 +99,14 @@ class _Attempt:
             raise ConnectionError(verdict.refusal)
         if verdict.nixl:
             way = "nixl"
-            nixl_way.move(verdict.nixl, region.view, writes=claim.writes, check_link=lambda: _check_open(link))
-        elif verdict.cuda and (cuda_way.send if claim.writes else cuda_way.receive)(link, region):
+            nixl.move(verdict.nixl, region.view, writes=claim.writes, check_link=lambda: _check_open(link))
+        elif verdict.cuda and (cuda_ipc.send if claim.writes else cuda_ipc.receive)(link, region):
             way = "cuda-ipc"
         else:
             way = "shared-memory" if on_this_host else "tcp"
-            (ways.send if claim.writes else ways.receive)(link, region.view)
+            (sockets.send if claim.writes else sockets.receive)(link, region.view)
         link.sendall(b".")
-        ways.wait_for_signal(link)
+        sockets.wait_for_signal(link)
         if not claim.writes:
             region.commit()
         return way

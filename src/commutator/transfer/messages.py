@@ -6,11 +6,11 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from commutator.transfer.ways import receive_exactly
+from commutator.transfer.transports.sockets import receive_exactly
 
 T = TypeVar("T")
 
-TICKET_VERSION = 1
+DESCRIPTOR_VERSION = 1
 # Either side gives up on a peer that is silent for this long.
 SILENCE_S = 10.0
 _MAX_MESSAGE_BYTES = 1 << 20
@@ -18,7 +18,7 @@ _MAX_MESSAGE_BYTES = 1 << 20
 _Count = Annotated[int, Meta(ge=0)]
 
 
-class Ticket(Struct, frozen=True):
+class Descriptor(Struct, frozen=True):
     version: int
     host: str
     port: Annotated[int, Meta(ge=1, le=65535)]

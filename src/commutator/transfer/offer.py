@@ -15,17 +15,17 @@ import msgspec
 
 from commutator.protocol.errors import TRANSFER_FAILED, Fault, RequestError
 from commutator.runtime.network import Listening, listen
-from commutator.transfer import cuda_way, nixl_way, ways
 from commutator.transfer.messages import (
+    DESCRIPTOR_VERSION,
     SILENCE_S,
-    TICKET_VERSION,
     Claim,
-    Ticket,
+    Descriptor,
     Verdict,
     receive_message,
     send_message,
 )
 from commutator.transfer.region import Deferred, Region
+from commutator.transfer.transports import cuda_ipc, nixl, sockets
 
 _RETRY_ACCEPT_S = 0.1
 _MAX_LINKS = 256
@@ -40,7 +40,7 @@ class Offer:
     """Get one from `Runtime.offer`. Leave the memory alone until `wait` has returned or the offer is closed."""
 
     def __init__(
-        self, region: Region | Deferred, writable: bool, ticket: Ticket, on_close: Callable[[], object]
+        self, region: Region | Deferred, writable: bool, ticket: Descriptor, on_close: Callable[[], object]
     ) -> None:
         self.ticket: dict[str, Any] = msgspec.to_builtins(ticket)
         self._region: Region | Deferred | None = region
@@ -105,17 +105,17 @@ class Offer:
             send_message(link, Verdict(refusal))
             raise ConnectionError(refusal)
         region = region.part(claim.offset, claim.bytes)
-        if claim.nixl and region.size and nixl_way.installed():
-            with nixl_way.exposed(region.view) as target:
+        if claim.nixl and region.size and nixl.installed():
+            with nixl.exposed(region.view) as target:
                 send_message(link, Verdict(nixl=target))
                 link.settimeout(_NIXL_SILENCE_S)
-                ways.wait_for_signal(link)
+                sockets.wait_for_signal(link)
         else:
-            cuda = claim.cuda and cuda_way.usable(link, region)
+            cuda = claim.cuda and cuda_ipc.usable(link, region)
             send_message(link, Verdict(cuda=cuda))
-            if not (cuda and (cuda_way.receive if claim.writes else cuda_way.send)(link, region)):
-                (ways.receive if claim.writes else ways.send)(link, region.view)
-            ways.wait_for_signal(link)
+            if not (cuda and (cuda_ipc.receive if claim.writes else cuda_ipc.send)(link, region)):
+                (sockets.receive if claim.writes else sockets.send)(link, region.view)
+            sockets.wait_for_signal(link)
         if claim.writes:
             region.commit()
         # The peer learns that the offer still stood when the last byte moved.
@@ -142,8 +142,8 @@ class Offers:
         region = source if isinstance(source, Deferred) else Region(source, writable=writable)
         key = secrets.token_hex(16)
         port = self._listeners[0].getsockname()[1]
-        ticket = Ticket(
-            TICKET_VERSION, self._host, port, self._socket_name, key, region.size, region.dtype, region.shape
+        ticket = Descriptor(
+            DESCRIPTOR_VERSION, self._host, port, self._socket_name, key, region.size, region.dtype, region.shape
         )
 
         def forget() -> None:
@@ -181,7 +181,7 @@ class Offers:
     def _attend(self, link: socket.socket) -> None:
         try:
             with link, suppress(OSError):
-                ways.tune(link, SILENCE_S)
+                sockets.tune(link, SILENCE_S)
                 claim = receive_message(link, Claim)
                 if offer := self._unclaimed.pop(claim.key, None):
                     offer._serve(link, claim)

@@ -20,7 +20,7 @@ class StatusServer:
     def __init__(self, host: str, port: int, stopping: Callable[[], bool]) -> None:
         self._stopping = stopping
         self.activity: Activity | None = None
-        server = _Server(listen(host, port, "--status-port"), self)
+        server = _StatusListener(listen(host, port, "--status-port"), self)
         threading.Thread(target=server.serve_forever, name="status", daemon=True).start()
 
     @property
@@ -76,9 +76,9 @@ class StatusServer:
         return page.render()
 
 
-class _Server(ThreadingHTTPServer):
+class _StatusListener(ThreadingHTTPServer):
     def __init__(self, listener: socket.socket, status: StatusServer) -> None:
-        super().__init__(listener.getsockname()[:2], _Handler, bind_and_activate=False)
+        super().__init__(listener.getsockname()[:2], _StatusHandler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
         self.status = status
@@ -87,8 +87,8 @@ class _Server(ThreadingHTTPServer):
         """A prober that hangs up early is no news."""
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _StatusHandler(BaseHTTPRequestHandler):
+    server: _StatusListener
     timeout = 10
 
     def do_GET(self) -> None:

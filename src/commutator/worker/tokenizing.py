@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from commutator.engines.spec import EngineSpec
-from commutator.model.conversion import load_tokenizer
+from commutator.model.text.conversion import load_tokenizer
 from commutator.protocol.errors import invalid
 from commutator.protocol.messages import TokenizeRequest, pack_tokens
 

@@ -52,7 +52,7 @@ async def serve_engine(
                 await _serve_one_life(runtime, endpoint, activity, timeouts, on_ready)
             except SetupError as error:
                 if not activity.engine.comes_back:
-                    raise SetupError(f"{error} {await activity.engine.last_words()}".strip()) from error
+                    raise SetupError(f"{error} {await activity.engine.stderr_tail()}".strip()) from error
                 log.warning("%s\nThis worker takes no requests until the engine works again.", error)
             await _wait_for_return(activity, timeouts.stuck_s)
             log.info("The engine works again.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from commutator import SetupError
 from commutator.cli.main import main
-from commutator.engines.arguments import Arguments, read_options
+from commutator.engines.common.arguments import Arguments, read_options
 from commutator.launch.workers.placement import visible_gpus
 from commutator.telemetry.logs import LEVEL_VARIABLE
 from dynamo._translation import environment

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from commutator.engines.kv_events import KvTranslator
+from commutator.engines.common.kv_events import KvTranslator
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE
 from dynamo.runtime import Endpoint
 
@@ -32,7 +32,7 @@ class KvEventPublisher:
         self._translator = KvTranslator(sink, 0, kv_block_size)
         self._relay = None
         if zmq_endpoint:
-            from commutator.engines.kv_feed import KvFeed
+            from commutator.engines.common.kv_feed import KvFeed
 
             self._relay = asyncio.run_coroutine_threadsafe(
                 KvFeed().follow(sink, {0: zmq_endpoint}, kv_block_size), self._loop

@@ -9,12 +9,12 @@ import tokenizers
 from msgspec import Struct
 from msgspec.structs import replace
 
+from commutator.engines.common.resume import PromptEngine
+from commutator.engines.common.servers.http import HttpEngine, decode, error_from
+from commutator.engines.common.servers.process import ServerProcess
+from commutator.engines.common.servers.server import cut_short
 from commutator.engines.llamacpp.lost_tokens import LostTokens
 from commutator.engines.llamacpp.schema import for_llamacpp
-from commutator.engines.resume import PromptEngine
-from commutator.engines.servers.http import HttpEngine, decode, error_from
-from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import cut_short
 from commutator.protocol.engine import EngineLimits
 from commutator.protocol.errors import RequestError, unsupported
 from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, pack_tokens, unpack_tokens

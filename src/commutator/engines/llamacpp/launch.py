@@ -5,13 +5,13 @@ import os
 import secrets
 from typing import Any
 
-from commutator.engines.arguments import Arguments
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.llamacpp.engine import LlamaCpp
 from commutator.engines.llamacpp.program import HOW_TO_INSTALL, PROGRAM
 from commutator.engines.openai_server import OpenAiServer
-from commutator.engines.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.spec import EngineSpec
-from commutator.model.gguf_folder import folder_for_gguf
+from commutator.model.gguf.folder import folder_for_gguf
 from commutator.protocol.engine import Engine
 from commutator.protocol.errors import SetupError
 

@@ -8,7 +8,7 @@ from functools import cache
 
 import tokenizers
 
-from commutator.model.detokenizer import Vocabulary
+from commutator.model.text.detokenizer import Vocabulary
 
 _REPLACEMENT = "\ufffd".encode()
 # A byte that is no character by itself, and so decodes to the replacement character again.

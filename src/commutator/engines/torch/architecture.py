@@ -18,12 +18,12 @@ from commutator.engines.torch.layers import (
     Activation,
     Architecture,
     Attention,
+    ExpertRouter,
     FeedForward,
     Linear,
     Norm,
     Residual,
     Rotary,
-    Router,
 )
 from commutator.engines.torch.support import ACTIVATION_KEYS, ACTIVATIONS
 from commutator.engines.torch.weights import Checkpoint, Format, Stored, stacked, widen
@@ -144,7 +144,7 @@ class ArchitectureReader:
             router = _child(module, "gate", "router")
             if hasattr(experts, "limit"):
                 activation = Activation("clamped_swiglu", True, experts.alpha, experts.limit)
-            choice = Router(self._linear(router), router.top_k, getattr(router, "norm_topk_prob", True))
+            choice = ExpertRouter(self._linear(router), router.top_k, getattr(router, "norm_topk_prob", True))
             up, down = self._experts(experts, "gate_proj", "up_proj"), self._experts(experts, "down_proj")
             return FeedForward(up, activation, down, choice)
         names = [name for name in ("gate_up_proj", "gate_proj", "up_proj", "c_fc", "fc1") if hasattr(module, name)]

@@ -20,7 +20,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Piece:
+class SequenceInput:
     """One sequence's part in a step."""
 
     span: Span
@@ -33,7 +33,7 @@ class Piece:
     long: bool = False
 
 
-def place_embeddings(inputs: Tensor, pieces: list[Piece]) -> None:
+def place_embeddings(inputs: Tensor, pieces: list[SequenceInput]) -> None:
     row = 0
     for piece in pieces:
         span = piece.span

@@ -81,7 +81,7 @@ class Attention:
 
 
 @dataclass(frozen=True, eq=False)
-class Router:
+class ExpertRouter:
     scores: Linear
     top_k: int
     # The chosen experts' weights are scaled to sum to 1.
@@ -93,7 +93,7 @@ class FeedForward:
     up: Linear
     activation: Activation
     down: Linear
-    router: Router | None = None
+    router: ExpertRouter | None = None
 
     @property
     def linears(self) -> list[Linear]:

@@ -12,10 +12,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from commutator.engines.batching import BatchingEngine, Job, fit_context
+from commutator.engines.common.batching import BatchingEngine, Job, fit_context
 from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.architecture import ArchitectureReader
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.checkpoint import open_folder
 from commutator.engines.torch.devices import choose_device, choose_dtype
 from commutator.engines.torch.embedding import EmbeddingEngine
@@ -94,7 +94,7 @@ def _define(spec: EngineSpec) -> Any:
 def _open_weights(spec: EngineSpec) -> Checkpoint:
     if not spec.model.gguf:
         return open_folder(spec.folder.path)
-    from commutator.engines.torch.gguf_weights import open_gguf
+    from commutator.engines.torch.gguf.weights import open_gguf
 
     return open_gguf(Path(spec.model.gguf))
 
@@ -143,6 +143,6 @@ def _load_model(architecture: Architecture, kernels: Kernels, limits: StepLimits
     if kernels.name == "cpu" or kernels.device.type == "cuda":
         # Compiles what is left now, and not in the first request.
         for count in range(1, min(2, limits.tokens, limits.context_length) + 1):
-            logits = model.forward([Piece(Span(0, count, list(range(min(count, blocks)))), [0] * count, 1)])
+            logits = model.forward([SequenceInput(Span(0, count, list(range(min(count, blocks)))), [0] * count, 1)])
         kernels.draw(logits.float(), torch.zeros(1, dtype=torch.long, device=kernels.device))
     return model

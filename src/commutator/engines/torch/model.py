@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commutator.engines.torch.batch import Piece, place_embeddings
+from commutator.engines.torch.batch import SequenceInput, place_embeddings
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture, Attention, FeedForward
@@ -23,7 +23,7 @@ class Model:
         self._run_layers = kernels.bind(self._layers, architecture, self.cache, limits)
 
     @torch.inference_mode()
-    def forward(self, pieces: list[Piece], carried: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def forward(self, pieces: list[SequenceInput], carried: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """The logits that the pieces want. `carried` names rows, and gives tokens for them that are on the device."""
         model, kernels = self.architecture, self.kernels
         token_ids = [token for piece in pieces for token in piece.token_ids]
@@ -47,7 +47,7 @@ class Model:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 
-    def _inputs(self, token_ids: Tensor, positions: Tensor, pieces: list[Piece]) -> Tensor:
+    def _inputs(self, token_ids: Tensor, positions: Tensor, pieces: list[SequenceInput]) -> Tensor:
         model, kernels = self.architecture, self.kernels
         hidden = kernels.embed(model.embeddings, token_ids)
         place_embeddings(hidden, pieces)

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from commutator.engines.batching import Job, Sample
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.common.batching import Job, Sample
+from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.cache import CacheContents
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.grammar import Grammars
@@ -64,7 +64,7 @@ class TorchRunner:
                 targets.append(end - 1)
                 sources.append(self._rows[job])
             wanted = chunk.samples + len(draft)
-            pieces.append(Piece(span, token_ids, wanted, job.embeddings, chunk.long))
+            pieces.append(SequenceInput(span, token_ids, wanted, job.embeddings, chunk.long))
             rows += [Row(job, chunk.end + number, draft[:number]) for number in range(wanted)]
         self._rows = {row.job: number for number, row in enumerate(rows)}
         kernels, loop = self.model.kernels, asyncio.get_running_loop()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from commutator.engines.batching import Job, Sample
+from commutator.engines.common.batching import Job, Sample
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, Kernels
 from commutator.engines.torch.kernels.noise import seed_at

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from commutator.engines.torch.batch import Piece, Span
+from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.kernels.reference import ReferenceKernels
 from commutator.engines.torch.layers import Architecture
@@ -53,5 +53,5 @@ def _logits(architecture: Architecture, kernels: Kernels, limits: StepLimits) ->
     tokens = range(architecture.head.outputs)
     spans = [Span(0, end, list(range(n * each, (n + 1) * each))) for n, end in enumerate(_PROMPT_TOKENS)]
     steps = [spans, [replace(span, start=span.end, end=span.end + 1) for span in spans]]
-    pieces = [[Piece(span, rng.choices(tokens, k=span.end - span.start), 1) for span in step] for step in steps]
+    pieces = [[SequenceInput(span, rng.choices(tokens, k=span.end - span.start), 1) for span in step] for step in steps]
     return [model.forward(step).float() for step in pieces]

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from commutator.engines.batching import add_scheduler_arguments
+from commutator.engines.common.batching import add_scheduler_arguments
 from commutator.engines.spec import EngineArguments, EngineSpec
-from commutator.engines.torch.gguf_names import gguf_refusal
+from commutator.engines.torch.gguf.names import gguf_refusal
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 

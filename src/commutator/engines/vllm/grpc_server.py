@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 import grpc
 from google.protobuf.message import DecodeError
 
-from commutator.engines.kv_feed import KvFeed
-from commutator.engines.resume import PromptEngine
-from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import ServerEngine, cut_short, key_refused, unreadable, when_up
+from commutator.engines.common.kv_feed import KvFeed
+from commutator.engines.common.resume import PromptEngine
+from commutator.engines.common.servers.process import ServerProcess
+from commutator.engines.common.servers.server import ServerEngine, cut_short, key_refused, unreadable, when_up
 from commutator.engines.spec import ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.vllm.messages import ABORTED, LENGTH, MESSAGES, SERVING
 from commutator.engines.vllm.options import nucleus

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, NoReturn
 
-from commutator.engines.arguments import Arguments
-from commutator.engines.kv_feed import KvFeed
-from commutator.engines.resume import PromptEngine
-from commutator.engines.servers.output import EngineOutput
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.kv_feed import KvFeed
+from commutator.engines.common.resume import PromptEngine
+from commutator.engines.common.servers.output import EngineOutput
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import (
     default_arguments,
@@ -86,7 +86,7 @@ class Vllm(PromptEngine):
         finally:
             following.cancel()
 
-    async def last_words(self) -> str:
+    async def stderr_tail(self) -> str:
         return await asyncio.to_thread(self._output.last_error)
 
     async def close(self) -> None:

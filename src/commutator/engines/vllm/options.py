@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from commutator.engines.arguments import Arguments
-from commutator.engines.servers.process import free_port
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.servers.process import free_port
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.errors import SetupError
 

@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from commutator.engines.arguments import Arguments
-from commutator.engines.servers.process import ServerProcess, choose_address, find_program, free_port
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.servers.process import ServerProcess, choose_address, find_program, free_port
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.grpc_server import GrpcServer
 from commutator.engines.vllm.options import default_arguments, default_environment

@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from commutator.engines.media import prepare_encoding
+from commutator.engines.common.encoding import prepare_encoding
 from commutator.engines.registry import ENGINES, prepare_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.config import LaunchConfig, LocalEngine

@@ -5,7 +5,7 @@ import faulthandler
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from commutator.engines.media import load_encoder
+from commutator.engines.common.encoding import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.engines.spec import EngineSpec
 from commutator.launch.processes.lifecycle import Signals

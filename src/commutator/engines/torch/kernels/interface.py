@@ -9,7 +9,7 @@ from torch import Tensor
 
 from commutator.engines.torch.batch import Span
 from commutator.engines.torch.cache import CacheShape, KvCache
-from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
+from commutator.engines.torch.layers import Activation, Architecture, Attention, ExpertRouter, Linear, Norm
 
 # Takes the hidden states, the rotary angles, and the kernels' own description of the batch.
 Layers = Callable[[Tensor, Tensor, Any], Tensor]
@@ -58,7 +58,7 @@ class Kernels(Protocol):
     def attend(self, projected: Tensor, attention: Attention, angles: Tensor | None, batch: Any) -> Tensor:
         """Writes all of the step's keys and values to the cache, and only then attends. It may change `projected`."""
 
-    def route(self, scores: Tensor, router: Router) -> Any:
+    def route(self, scores: Tensor, router: ExpertRouter) -> Any:
         """Chooses each token's experts."""
 
     def combine(self, outputs: Tensor, routing: Any) -> Tensor:

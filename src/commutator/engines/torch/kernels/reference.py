@@ -14,7 +14,7 @@ from commutator.engines.torch.kernels import noise
 from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, BoundLayers, Layers, StepLimits
 from commutator.engines.torch.kernels.matrix import WIDENED_VALUES, Matrix
 from commutator.engines.torch.kernels.reference_attention import PagedBatch, attention_bytes
-from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
+from commutator.engines.torch.layers import Activation, Architecture, Attention, ExpertRouter, Linear, Norm
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -27,7 +27,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class Routing:
+class ExpertChoice:
     """A choice is one token's use of one expert, numbered token by token."""
 
     # (tokens, top k)
@@ -111,12 +111,12 @@ class ReferenceKernels:
         attended: Tensor = batch.attend(attention, queries, keys, values)
         return attended.flatten(1)
 
-    def route(self, scores: Tensor, router: Router) -> Any:
+    def route(self, scores: Tensor, router: ExpertRouter) -> Any:
         weights, experts = scores.float().softmax(1).topk(router.top_k)
         if router.normalizes:
             weights = weights / weights.sum(1, keepdim=True)
         chosen, order = experts.flatten().sort()
-        return Routing(
+        return ExpertChoice(
             weights, order, torch.searchsorted(chosen, torch.arange(scores.shape[1] + 1, device=self.device))
         )
 

@@ -68,7 +68,7 @@ class _Tile(NamedTuple):
     partial: Value
 
 
-class Batch:
+class CpuBatch:
     """A step's tiles. The kernels find them through `header`, whose address stays the same."""
 
     SLOTS, TABLES, TILES, TILE_COUNT, JOINS, JOIN_COUNT = range(6)
@@ -144,7 +144,7 @@ def rotate_and_store(
                 )
                 task.store(head + column * 4, low * cosine - high * sine)
                 task.store(head + (column + pairs) * 4, high * cosine + low * sine)
-        slot = task.load_int(_field(task, header, Batch.SLOTS), row)
+        slot = task.load_int(_field(task, header, CpuBatch.SLOTS), row)
         block, token = cache + slot // shape.block_size * block_bytes, slot % shape.block_size
         with task.loop(0, shape.kv_heads) as kv_head:
             keys, key = block + kv_head * 2 * shape.half_bytes, own + (shape.heads + kv_head) * 4 * shape.size
@@ -248,13 +248,13 @@ def attend(
     score_bytes = 4 * _SEGMENT + 64
     # The scratch holds each row's scores, its state for the segment, and its state so far.
     fresh = task.scratch + most_rows * score_bytes
-    with task.one_of(_field(task, header, Batch.TILE_COUNT) * shape.kv_heads) as number:
+    with task.one_of(_field(task, header, CpuBatch.TILE_COUNT) * shape.kv_heads) as number:
         tile, kv_head = (
-            _read_tile(task, _field(task, header, Batch.TILES), number // shape.kv_heads),
+            _read_tile(task, _field(task, header, CpuBatch.TILES), number // shape.kv_heads),
             number % shape.kv_heads,
         )
         rows, end = tile.tokens * shape.group, tile.position + tile.tokens
-        table = _field(task, header, Batch.TABLES) + tile.table * 4
+        table = _field(task, header, CpuBatch.TABLES) + tile.table * 4
         head = _Head(task, shape, cache + kv_head * 2 * shape.half_bytes, block_bytes, table, end)
         own_partials = partials + (tile.partial * shape.heads + kv_head * rows) * shape.state_bytes
         states = (tile.partial < 0).select(fresh + most_rows * shape.state_bytes, own_partials)
@@ -290,9 +290,9 @@ def join(
     task: Task, shape: Shape, *, header: Value, sinks: Value, partials: Value, outputs: Value, output_stride: Value
 ) -> None:
     """Finishes the tiles whose segments were shared among threads."""
-    with task.one_of(_field(task, header, Batch.JOIN_COUNT) * shape.kv_heads) as number:
+    with task.one_of(_field(task, header, CpuBatch.JOIN_COUNT) * shape.kv_heads) as number:
         tile, kv_head = (
-            _read_tile(task, _field(task, header, Batch.JOINS), number // shape.kv_heads),
+            _read_tile(task, _field(task, header, CpuBatch.JOINS), number // shape.kv_heads),
             number % shape.kv_heads,
         )
         rows = tile.tokens * shape.group

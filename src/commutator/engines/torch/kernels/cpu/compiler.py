@@ -16,8 +16,8 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 from commutator.engines.torch.kernels.cpu.code import F32, I32, I64, Code, Operand, Value, Variable
-from commutator.model.cache import cached_folder
 from commutator.model.card import digest_of
+from commutator.model.disk_cache import cached_folder
 
 # Marks a kernel's argument as a float. The others are integers or addresses.
 Real = Annotated[Value, "float32"]
@@ -26,7 +26,7 @@ _LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     cpu: str
     features: str
     # Of float32, in a vector register.
@@ -43,7 +43,7 @@ class Target:
 
 
 @cache
-def host() -> Target | None:
+def host() -> CpuTarget | None:
     """None for a CPU that the kernels are not written for."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
@@ -51,19 +51,19 @@ def host() -> Target | None:
     cpu = binding.get_host_cpu_name()
     if platform.machine().lower() in ("aarch64", "arm64"):
         # Eight lanes take two of NEON's 32 registers.
-        return Target(cpu, "", 8, 16)
+        return CpuTarget(cpu, "", 8, 16)
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return None
     features = binding.get_host_cpu_features()
     if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
         return None
-    return Target(cpu, features.flatten(), *((16, 32) if features.get("avx512bw") else (8, 16)))
+    return CpuTarget(cpu, features.flatten(), *((16, 32) if features.get("avx512bw") else (8, 16)))
 
 
 class Task(Code):
     """The function of a kernel. Its work is cut into tasks, and each call does one and returns how many there are."""
 
-    def __init__(self, module: Any, name: str, target: Target) -> None:
+    def __init__(self, module: Any, name: str, target: CpuTarget) -> None:
         super().__init__(module, name, 4)
         self.target, self.lanes = target, target.lanes
         # `scratch` is memory that only this thread uses.
@@ -119,7 +119,7 @@ def _word(argument: Tensor | int | float | None) -> int:
 
 
 @cache
-def compile_kernel(target: Target, write: Callable[..., None], *constants: Any) -> Kernel:
+def compile_kernel(target: CpuTarget, write: Callable[..., None], *constants: Any) -> Kernel:
     """`write` takes a Task and the constants. Its keyword-only parameters are the arguments of each call."""
     key = f"{write.__module__}.{write.__name__}{constants}"
     address = compile_function(target, key, partial(write_kernel, target, write, constants))
@@ -127,7 +127,7 @@ def compile_kernel(target: Target, write: Callable[..., None], *constants: Any) 
 
 
 def write_kernel(
-    target: Target, write: Callable[..., None], constants: tuple[Any, ...], module: Any, name: str
+    target: CpuTarget, write: Callable[..., None], constants: tuple[Any, ...], module: Any, name: str
 ) -> None:
     task, arguments = Task(module, name, target), {}
     for number, one in enumerate(_parameters(write)):
@@ -141,7 +141,7 @@ def _parameters(write: Callable[..., None]) -> list[inspect.Parameter]:
     return [one for one in inspect.signature(write).parameters.values() if one.kind is one.KEYWORD_ONLY]
 
 
-def compile_function(target: Target, key: str, write: Callable[[Any, str], None]) -> int:
+def compile_function(target: CpuTarget, key: str, write: Callable[[Any, str], None]) -> int:
     """`write` adds a function of the given name to a module. `key` must tell it from every other. Gives its address."""
     name = "commutator_" + digest_of(f"{_sources()} {llvmlite.__version__} {target} {key}".encode())[:32]
 
@@ -169,7 +169,7 @@ def _read_checked(folder: Path) -> bytes | None:
     return content if digest == digest_of(content).encode() else None
 
 
-def machine_code(module: Any, target: Target, triple: str | None = None) -> bytes:
+def machine_code(module: Any, target: CpuTarget, triple: str | None = None) -> bytes:
     module.triple = triple or binding.get_process_triple()
     machine = binding.Target.from_triple(module.triple).create_target_machine(
         target.cpu, target.features, opt=3, reloc="pic", codemodel="small", jit=True

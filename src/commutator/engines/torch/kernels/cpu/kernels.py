@@ -17,11 +17,11 @@ from commutator.engines.torch.cache import CacheShape, KvCache
 from commutator.engines.torch.kernels.cpu import attention as paged
 from commutator.engines.torch.kernels.cpu import linear as products
 from commutator.engines.torch.kernels.cpu import pointwise
-from commutator.engines.torch.kernels.cpu.compiler import Target, compile_kernel
+from commutator.engines.torch.kernels.cpu.compiler import CpuTarget, compile_kernel
 from commutator.engines.torch.kernels.cpu.panels import BLOCK, Arena, huge_pages, load_panels
 from commutator.engines.torch.kernels.cpu.threads import SCRATCH_BYTES, pack_calls, shared_threads
 from commutator.engines.torch.kernels.interface import BoundLayers, Layers, StepLimits
-from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm, Router
+from commutator.engines.torch.layers import Activation, Architecture, Attention, ExpertRouter, Linear, Norm
 from commutator.engines.torch.weights import Quantization
 
 # Enough tasks that the threads end together, and ones large enough for long streams of reads.
@@ -63,7 +63,7 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, target: Target, cache_dtype: torch.dtype) -> None:
+    def __init__(self, target: CpuTarget, cache_dtype: torch.dtype) -> None:
         self.cache_dtype = cache_dtype
         self._target = target
         self._threads = shared_threads(target)
@@ -91,7 +91,7 @@ class CpuKernels:
     def bind(self, layers: Layers, architecture: Architecture, cache: KvCache, limits: StepLimits) -> BoundLayers:
         first, rotary = architecture.attentions[0], architecture.rotary
         shape = paged.Shape(first.heads, first.kv_heads, first.head_size, limits.block_size, self.cache_dtype)
-        batch = paged.Batch(shape, self._threads.count)
+        batch = paged.CpuBatch(shape, self._threads.count)
         kinds, _, pairs = rotary.frequencies.shape if rotary else (0, 0, 0)
         own_angles = torch.empty(kinds, limits.tokens, 2 * pairs)
         self._recording = recording = _Recording(limits.tokens)
@@ -227,7 +227,7 @@ class CpuKernels:
         self._call(rows, paged.join, shape, header=tiles.header, **target)
         return outputs
 
-    def route(self, scores: Tensor, router: Router) -> Any:
+    def route(self, scores: Tensor, router: ExpertRouter) -> Any:
         rows, experts = scores.shape
         # These serve as flat arrays, and all but the weights hold 32-bit integers.
         weights, chosen, order = (self._rows(rows * router.top_k, 1) for _ in range(3))

@@ -14,7 +14,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from commutator.engines.torch.kernels.cpu.code import I64, Code, Value, Variable
-from commutator.engines.torch.kernels.cpu.compiler import Target, compile_function
+from commutator.engines.torch.kernels.cpu.compiler import CpuTarget, compile_function
 
 SCRATCH_BYTES = 1 << 20
 # A call takes this many 64-bit words. Its two counters have the first cache line to themselves.
@@ -28,7 +28,7 @@ _SPINS = 256
 _IDLE_ROUNDS = 10_000
 
 
-def _wait(code: Code, target: Target, rounds: Variable, sched_yield: Value) -> None:
+def _wait(code: Code, target: CpuTarget, rounds: Variable, sched_yield: Value) -> None:
     rounds.value += 1
     if target.has("sse2"):
         code.call("llvm.x86.sse2.pause", ir.VoidType())
@@ -36,7 +36,7 @@ def _wait(code: Code, target: Target, rounds: Variable, sched_yield: Value) -> N
         code.call_address(sched_yield)
 
 
-def _work(code: Code, target: Target) -> None:
+def _work(code: Code, target: CpuTarget) -> None:
     shared, scratch, sched_yield = code.arguments
     calls, call_count, tokens = (code.load(shared + offset, I64) for offset in (_CALLS, _CALL_COUNT, _TOKENS))
     with code.loop(calls, calls + call_count * 8 * _CALL_WORDS, 8 * _CALL_WORDS) as call:
@@ -58,7 +58,7 @@ def _work(code: Code, target: Target) -> None:
             _wait(code, target, rounds, sched_yield)
 
 
-def _write_lead(target: Target, module: Any, name: str) -> None:
+def _write_lead(target: CpuTarget, module: Any, name: str) -> None:
     code = Code(module, name, 3)
     shared, _, sched_yield = code.arguments
     calls, call_count = (code.load(shared + offset, I64) for offset in (_CALLS, _CALL_COUNT))
@@ -74,7 +74,7 @@ def _write_lead(target: Target, module: Any, name: str) -> None:
     code.finish(0)
 
 
-def _write_follow(target: Target, module: Any, name: str) -> None:
+def _write_follow(target: CpuTarget, module: Any, name: str) -> None:
     """It returns once there has been no run for a while."""
     code = Code(module, name, 3)
     shared, _, sched_yield = code.arguments
@@ -98,7 +98,7 @@ def pack_calls(calls: list[list[int]]) -> Tensor:
 
 
 class Threads:
-    def __init__(self, target: Target, count: int) -> None:
+    def __init__(self, target: CpuTarget, count: int) -> None:
         """The thread that calls `run` is one of the `count`."""
         self.count = count
         signature = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
@@ -134,6 +134,6 @@ def _follow(wanted: threading.Event, follow: Any) -> None:
 
 
 @cache
-def shared_threads(target: Target) -> Threads:
+def shared_threads(target: CpuTarget) -> Threads:
     """One set for the process, as many as torch would use."""
     return Threads(target, torch.get_num_threads())

@@ -22,7 +22,7 @@ def _aligned(length: int) -> int:
 
 
 @dataclass(frozen=True)
-class Batch:
+class DeviceBatch:
     """Views of a packed array. A graph's stay valid when the array is overwritten with another of the same counts."""
 
     cache: KvCache
@@ -32,13 +32,13 @@ class Batch:
     blocks: Tensor
 
     @staticmethod
-    def view(packed: Tensor, counts: Counts, cache: KvCache, tile_tokens: int) -> "Batch":
+    def view(packed: Tensor, counts: Counts, cache: KvCache, tile_tokens: int) -> "DeviceBatch":
         parts, start = [], 0
         for length in [counts[0]] * 2 + [counts[1]] * 3 + [counts[2]] * 3:
             parts.append(packed[start : start + length])
             start += _aligned(length)
         tile_sets = [Tiles(parts[2], parts[3], parts[4], 1), Tiles(parts[5], parts[6], parts[7], tile_tokens)]
-        return Batch(cache, parts[0], parts[1], [tiles for tiles in tile_sets if len(tiles.rows)], packed[start:])
+        return DeviceBatch(cache, parts[0], parts[1], [tiles for tiles in tile_sets if len(tiles.rows)], packed[start:])
 
 
 def pack(spans: list[Span], block_size: int, tile_tokens: int, padded: int = 0) -> tuple[Tensor, Counts]:

@@ -15,7 +15,7 @@ from commutator.engines.torch.kernels.interface import BoundLayers, Layers, Step
 from commutator.engines.torch.kernels.reference import ReferenceKernels
 from commutator.engines.torch.kernels.triton import pointwise
 from commutator.engines.torch.kernels.triton.attention import attend, prefill_tile_tokens
-from commutator.engines.torch.kernels.triton.batch import Batch, pack, packed_length
+from commutator.engines.torch.kernels.triton.batch import DeviceBatch, pack, packed_length
 from commutator.engines.torch.kernels.triton.linear import multiply
 from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm
 
@@ -103,7 +103,7 @@ class _Steps:
         for rows in sorted({*ladder, most}, reverse=True):
             packed, counts = pack([], limits.block_size, self._tile_tokens, rows)
             self._packed[: len(packed)] = packed.to(keys.device)
-            batch = Batch.view(self._packed, counts, self._cache, self._tile_tokens)
+            batch = DeviceBatch.view(self._packed, counts, self._cache, self._tile_tokens)
             work = partial(self._layers, self._hidden[:rows], self._angles[:, :rows], batch)
             self._graphs = {rows: capture(work), **self._graphs}
 
@@ -113,7 +113,7 @@ class _Steps:
         packed, counts = pack(spans, self._cache.block_size, self._tile_tokens, rows)
         packed = to_device(packed, hidden.device)
         if not rows:
-            return self._layers(hidden, angles, Batch.view(packed, counts, self._cache, self._tile_tokens))
+            return self._layers(hidden, angles, DeviceBatch.view(packed, counts, self._cache, self._tile_tokens))
         self._packed[: len(packed)], self._hidden[:tokens], self._angles[:, :tokens] = packed, hidden, angles
         return self._graphs[rows]()[:tokens]
 

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from commutator.engines.torch.kernels.matrix import Matrix
-from commutator.engines.torch.kernels.reference import Routing
+from commutator.engines.torch.kernels.reference import ExpertChoice
 from commutator.engines.torch.weights import Quantization
 
 _OUTPUTS = 64
@@ -82,7 +82,9 @@ def _multiply(
         tl.store(outputs + target * OUTPUT_STRIDE + output, total.to(outputs.dtype.element_ty), written)
 
 
-def multiply(inputs: Tensor, matrix: Matrix, bias: Tensor | None, routing: Routing | None, outputs: Tensor) -> None:
+def multiply(
+    inputs: Tensor, matrix: Matrix, bias: Tensor | None, routing: ExpertChoice | None, outputs: Tensor
+) -> None:
     """`outputs` and `bias` may be the same columns of wider tensors."""
     form, planes, factors = matrix.format, matrix.planes, matrix.factors or matrix.planes
     codes = (

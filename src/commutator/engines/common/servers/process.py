@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from commutator.engines.arguments import Arguments
-from commutator.engines.servers.output import EngineOutput
+from commutator.engines.common.arguments import Arguments
+from commutator.engines.common.servers.output import EngineOutput
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import SECRET_VARIABLE
 from commutator.runtime.stores.location import join_address
@@ -49,7 +49,7 @@ class ServerProcess:
         inherited = {key: value for key, value in os.environ.items() if key != SECRET_VARIABLE}
         try:
             self._guard = subprocess.Popen(
-                [sys.executable, "-P", "-m", "commutator.engines.servers.guard", *command],
+                [sys.executable, "-P", "-m", "commutator.engines.common.servers.guard", *command],
                 env={**inherited, **(environment or {})},
                 stdin=subprocess.PIPE,
                 stdout=self._output.descriptor,
@@ -64,7 +64,7 @@ class ServerProcess:
     def alive(self) -> bool:
         return self._guard.poll() is None
 
-    async def last_words(self) -> str:
+    async def stderr_tail(self) -> str:
         # A server stops answering a moment before it exits.
         await self._wait()
         status = self._guard.returncode

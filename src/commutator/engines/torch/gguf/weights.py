@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from commutator.engines.torch.gguf_blocks import FORMATS, Bytes, unpack
-from commutator.engines.torch.gguf_names import header_refusal, renamed
+from commutator.engines.torch.gguf.blocks import FORMATS, Bytes, unpack
+from commutator.engines.torch.gguf.names import header_refusal, renamed
 from commutator.engines.torch.weights import Checkpoint, Rows, Stored, widen
-from commutator.model.gguf_config import model_config
-from commutator.model.gguf_file import TensorInfo, read_header
+from commutator.model.gguf.config import model_config
+from commutator.model.gguf.file import TensorInfo, read_header
 from commutator.protocol.errors import CannotRun
 
 # For these, llama.cpp rotates neighbours in a head where transformers rotates its two halves.

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-from commutator.engines.servers.process import ServerProcess
+from commutator.engines.common.servers.process import ServerProcess
 from commutator.engines.spec import ENGINE_KEY_VARIABLE
 from commutator.protocol.engine import Engine, EngineLimits, KvSink, OutputT, RequestT
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError, engine_lost
@@ -44,7 +44,7 @@ async def when_up(name: str, ask: Callable[[], Awaitable[T]], process: ServerPro
             return await asyncio.wait_for(ask(), _CHECK_TIMEOUT_S)
         except (RequestError, TimeoutError) as error:
             if process and not process.alive:
-                raise SetupError(f"{name} did not start. {await process.last_words()}") from None
+                raise SetupError(f"{name} did not start. {await process.stderr_tail()}") from None
             if isinstance(error, RequestError) and not error.fault.retryable:
                 raise SetupError(f"{name} is not a server that this engine can use. {error}") from None
             if not mentioned:
@@ -113,8 +113,8 @@ class ServerEngine(Engine[RequestT, OutputT]):
                 await asyncio.wait_for(self._cleared.wait(), _WITHDRAW_S)
         raise error
 
-    async def last_words(self) -> str:
-        return await self._process.last_words() if self._process else ""
+    async def stderr_tail(self) -> str:
+        return await self._process.stderr_tail() if self._process else ""
 
     async def close(self) -> None:
         if self._process:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from commutator.engines import handoff
+from commutator.engines.common import handoff
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
 from commutator.protocol.channel import Channel
 from commutator.protocol.engine import EngineLimits, KvSink, TokenEngine

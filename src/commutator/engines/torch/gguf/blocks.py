@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from commutator.engines.torch.weights import INT8, MXFP4, Format, Quantization, Quantized, Rows, from_mxfp4
-from commutator.model.gguf_file import BLOCKS
+from commutator.model.gguf.file import BLOCKS
 
 Bytes = NDArray[np.uint8]
 Halves = NDArray[np.float16]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from commutator.model.gguf_config import LONGROPE_TENSORS, Config, NoConfig, model_config
-from commutator.model.gguf_file import BLOCKS, Header, TensorInfo, read_header
+from commutator.model.gguf.config import LONGROPE_TENSORS, Config, NoConfig, model_config
+from commutator.model.gguf.file import BLOCKS, Header, TensorInfo, read_header
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from commutator.engines.function import Handler, TextFunctionEngine, TokenFunctionEngine
+from commutator.engines.python.function import Handler, TextFunctionEngine, TokenFunctionEngine
 from commutator.engines.spec import EngineSpec
 from commutator.protocol.errors import SetupError
 

@@ -4,11 +4,11 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from commutator.model.cache import cached_folder
 from commutator.model.card import TOKENIZER_FILE
-from commutator.model.gguf_config import NoConfig, model_config
-from commutator.model.gguf_file import Header, read_header
-from commutator.model.gguf_tokenizer import CONTROL, build_tokenizer
+from commutator.model.disk_cache import cached_folder
+from commutator.model.gguf.config import NoConfig, model_config
+from commutator.model.gguf.file import Header, read_header
+from commutator.model.gguf.tokenizer import CONTROL, build_tokenizer
 from commutator.protocol.errors import SetupError
 
 # Many files name only one end token. llama.cpp also ends an answer on control tokens such as these.

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
-from commutator.engines.resume import PromptEngine
+from commutator.engines.common.resume import PromptEngine
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import DEPARTURES, Fault, RequestError, SetupError, invalid
 from commutator.protocol.messages import Logprobs, Task, TextRequest, TokenOutput, TokenRequest, unpack_tokens

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import fastokens
 import tokenizers
 
-from commutator.model.detokenizer import Vocabulary
-from commutator.model.tokenizer_cache import TokenizerCache, safe_markers
+from commutator.model.text.detokenizer import Vocabulary
+from commutator.model.text.tokenizer_cache import TokenizerCache, safe_markers
 from commutator.protocol.messages import pack_tokens
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from commutator.engines.servers.process import ServerProcess
-from commutator.engines.servers.server import ServerEngine, key_refused, unreadable
+from commutator.engines.common.servers.process import ServerProcess
+from commutator.engines.common.servers.server import ServerEngine, key_refused, unreadable
 from commutator.protocol.engine import OutputT, RequestT
 from commutator.protocol.errors import Fault, RequestError, engine_lost, invalid
 

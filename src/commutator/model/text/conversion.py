@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from commutator.model.cache import cached_folder
 from commutator.model.card import TOKENIZER_FILE, VOCABULARY_FILE, digest_of
-from commutator.model.detokenizer import VocabularyTable, bytes_of_partial_token
+from commutator.model.disk_cache import cached_folder
+from commutator.model.text.detokenizer import VocabularyTable, bytes_of_partial_token
 from commutator.protocol.errors import SetupError
 
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"

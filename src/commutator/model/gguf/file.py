@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 from commutator.protocol.errors import SetupError
 
 
-class Block(NamedTuple):
+class QuantBlock(NamedTuple):
     """A tensor is a run of blocks, each of which holds `values` neighbours in a row."""
 
     values: int
@@ -20,18 +20,18 @@ class Block(NamedTuple):
 
 # The tensor types that can be read here.
 BLOCKS = {
-    "F32": Block(1, 4),
-    "F16": Block(1, 2),
-    "BF16": Block(1, 2),
-    "Q8_0": Block(32, 34),
-    "Q4_0": Block(32, 18),
-    "Q4_1": Block(32, 20),
-    "Q5_0": Block(32, 22),
-    "Q5_1": Block(32, 24),
-    "Q4_K": Block(256, 144),
-    "Q5_K": Block(256, 176),
-    "Q6_K": Block(256, 210),
-    "MXFP4": Block(32, 17),
+    "F32": QuantBlock(1, 4),
+    "F16": QuantBlock(1, 2),
+    "BF16": QuantBlock(1, 2),
+    "Q8_0": QuantBlock(32, 34),
+    "Q4_0": QuantBlock(32, 18),
+    "Q4_1": QuantBlock(32, 20),
+    "Q5_0": QuantBlock(32, 22),
+    "Q5_1": QuantBlock(32, 24),
+    "Q4_K": QuantBlock(256, 144),
+    "Q5_K": QuantBlock(256, 176),
+    "Q6_K": QuantBlock(256, 210),
+    "MXFP4": QuantBlock(32, 17),
 }
 _TYPE_NAMES = {
     0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import zmq
 import zmq.asyncio
 
-from commutator.engines.kv_events import KvTranslator
+from commutator.engines.common.kv_events import KvTranslator
 from commutator.protocol.engine import KvSink
 from commutator.protocol.messages import TokenRequest
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from commutator.model import history
-from commutator.model.history import CALL_WRITERS, Message
+from commutator.model.chat import history
+from commutator.model.chat.history import CALL_WRITERS, Message
+from commutator.model.chat.template import ChatTemplate
 from commutator.model.parsing.values import loaded
-from commutator.model.template import ChatTemplate
 from commutator.protocol.errors import RequestError, invalid, unsupported
 from commutator.protocol.openai import ChatRequest, text_of
 

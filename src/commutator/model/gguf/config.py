@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from commutator.model.gguf_file import Header
+from commutator.model.gguf.file import Header
 
 Config = dict[str, Any]
 

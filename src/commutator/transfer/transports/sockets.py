@@ -8,8 +8,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from commutator.transfer.direct_way import read_from_peer
 from commutator.transfer.region import address_of
+from commutator.transfer.transports.direct_copy import read_from_peer
 
 # Small enough to stay in the processor's cache between one side's copy and the other's.
 _SLOT_BYTES = 1 << 20

@@ -45,7 +45,7 @@ _POSITIONS = {
 
 
 @dataclass(slots=True)
-class _Block:
+class _StoredBlock:
     # Our hash of it, after those of any ancestors that we never saw stored. They are taken to last as long as it does.
     hashes: list[int]
     # A block can be in several memories and groups of layers at once.
@@ -59,7 +59,7 @@ class KvTranslator:
         self._kv = kv
         self._rank = rank
         self.block_size = block_size
-        self._blocks: dict[int | bytes, _Block] = {}
+        self._blocks: dict[int | bytes, _StoredBlock] = {}
         self._holds: Counter[int] = Counter()
         # Whether each hash that this batch touched was held before it.
         self._before: dict[int, bool] = {}
@@ -136,7 +136,7 @@ class KvTranslator:
         place = (event.medium, event.group_idx)
         for name, hashes in zip(event.block_hashes, self._translate(event), strict=False):
             if name not in self._blocks:
-                self._blocks[name] = _Block(hashes, set())
+                self._blocks[name] = _StoredBlock(hashes, set())
                 self._hold(hashes, 1)
         for name in event.block_hashes:
             if block := self._blocks.get(name):

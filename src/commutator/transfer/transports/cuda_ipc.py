@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from commutator.transfer.region import Region
-from commutator.transfer.ways import receive_exactly
+from commutator.transfer.transports.sockets import receive_exactly
 
 SWITCH = "COMMUTATOR_CUDA_IPC"
 _LAZY_PEER_ACCESS = 1

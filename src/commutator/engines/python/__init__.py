@@ -1,0 +1,1 @@
+"""Engines that are a Python function of the user's."""

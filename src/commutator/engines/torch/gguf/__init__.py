@@ -1,0 +1,1 @@
+"""Reads the quantized weights of a GGUF file for the built-in engine."""

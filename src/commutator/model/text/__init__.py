@@ -1,0 +1,1 @@
+"""Turns text into token ids, and token ids back into text."""
