@@ -1,11 +1,17 @@
 """What depends on uvicorn's insides, over raw sockets."""
 
 import asyncio
+import gzip
 import json
+import random
+import re
+import zlib
 from contextlib import asynccontextmanager
 
 import pytest
 
+from commutator.frontend.http.asgi import MAX_BODY_BYTES
+from commutator.protocol.errors import Fault, RequestError
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.waiting import until
 
@@ -58,3 +64,92 @@ async def test_a_connection_outlives_a_refusal_that_came_before_its_body(stack, 
         await asyncio.sleep(0.2)
         writer.write(b"GET /live HTTP/1.1\r\nhost: test\r\n\r\n")
         assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
+def chunked(content):
+    return b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (content[:5], content[5:], b""))
+
+
+async def read_response(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    return head, await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+
+
+H2C = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABkAAQAAP__\r\n"
+
+
+@pytest.mark.parametrize("offer", [H2C, b"Upgrade: websocket\r\nConnection: upgrade\r\n"], ids=["h2c", "websocket"])
+@pytest.mark.parametrize("padding", [0, 300_000])
+async def test_an_offer_to_upgrade_is_ignored(stack, tiny, offer, padding):
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"ok"))
+    head, content = request(padding="x" * padding)
+    head = head[:-2] + offer + b"\r\n"
+    in_chunks = re.sub(rb"content-length: \d+", b"transfer-encoding: chunked", head) + chunked(content)
+    async with connected(stack) as (reader, writer):
+        writer.write(head + content + in_chunks + b"GET /live HTTP/1.1\r\n%b\r\n" % offer)
+        for expected in (b'"text":"ok"', b'"text":"ok"', b'"live"'):
+            assert expected in (await read_response(reader))[1]
+        writer.write(head[:-2] + b"expect: 100-continue\r\n\r\n")
+        assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+        writer.write(content)
+        assert b'"text":"ok"' in (await read_response(reader))[1]
+        writer.write(head[:-2] + b"connection: close\r\n\r\n" + content)
+        assert b'"text":"ok"' in await reader.read()
+
+
+async def test_a_request_for_a_tunnel_is_refused(stack):
+    async with connected(stack) as (reader, writer):
+        writer.write(b"CONNECT /live HTTP/1.1\r\n\r\n")
+        assert (await reader.read()).startswith(b"HTTP/1.1 400")
+
+
+@pytest.mark.parametrize("script", [[b"x"], [b"x", b"y", b"z"], [b"x", RequestError(Fault.INTERNAL, "broken")]])
+async def test_an_http_1_0_client_gets_a_stream_that_ends_with_the_connection(stack, tiny, script):
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(*script))
+    async with connected(stack) as (reader, writer):
+        writer.write(b"".join(request(stream=True)).replace(b"HTTP/1.1", b"HTTP/1.0"))
+        head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert b"transfer-encoding" not in head
+    assert b"connection: close" in head
+    assert re.fullmatch(rb"(data: [^\r\n]+\n\n){2,}", body)
+    assert b"broken" in body if isinstance(script[-1], Exception) else body.endswith(b"data: [DONE]\n\n")
+
+
+def raw_deflate(content):
+    return zlib.compress(content, wbits=-zlib.MAX_WBITS)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "compress"),
+    [
+        ("gzip", gzip.compress),
+        ("X-GZIP", gzip.compress),
+        ("deflate", zlib.compress),
+        ("deflate", raw_deflate),
+        ("identity", lambda content: b" " + content),
+    ],
+)
+async def test_a_compressed_body_is_read(stack, tiny, encoding, compress):
+    await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"ok"))
+    content = compress(request(padding=random.Random(0).randbytes(100_000).hex())[1])
+    response = await stack.http.post("/v1/completions", content=content, headers={"content-encoding": encoding})
+    assert response.json()["choices"][0]["text"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "content", "status", "message"),
+    [
+        ("gzip", gzip.compress(b" " * (MAX_BODY_BYTES + 1), 1), 413, "over 32 MiB"),
+        ("gzip", gzip.compress(b"[" * 100 + b"]" * 100), 400, "nested too deeply"),
+        ("gzip", gzip.compress(b"{}")[:-3], 400, "not valid gzip"),
+        ("gzip", gzip.compress(b"{}") + b"more", 400, "not valid gzip"),
+        ("deflate", b"\xff\xff", 400, "not valid deflate"),
+        ("zstd", b"\x28\xb5\x2f\xfd", 400, "`Content-Encoding: zstd` is not supported"),
+        ("", gzip.compress(b"{}"), 400, "Content-Encoding"),
+    ],
+    ids=["too large", "too deep", "cut short", "trailing bytes", "damaged", "unknown", "undeclared"],
+)
+async def test_a_compressed_body_is_refused_with_the_cause(stack, encoding, content, status, message):
+    response = await stack.http.post("/v1/completions", content=content, headers={"content-encoding": encoding})
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]

@@ -1,7 +1,9 @@
-"""Just enough ASGI for a JSON API. No framework, because its layers would run for every token."""
+"""Reads and sends JSON bodies over ASGI. There is no framework, because its layers would run for every token."""
 
 import asyncio
+import zlib
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import msgspec
@@ -23,7 +25,7 @@ _COUNTED_BYTES = 4096
 
 
 class ClientGone(Exception):
-    """Nobody is left to answer."""
+    """The client closed its connection before it had sent the whole request."""
 
 
 def header(scope: Scope, name: bytes) -> bytes:
@@ -37,6 +39,9 @@ def header(scope: Scope, name: bytes) -> bytes:
 async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
     # uvicorn stops reading long before the limit, so a body that is here already is within it.
     body = shortcut.whole_body() or await _read_body(scope, receive)
+    # Compressed data does not start with a brace, so plain JSON is spared the search for the header.
+    if not body.startswith(b"{") and (encoding := header(scope, b"content-encoding").lower()) not in (b"", b"identity"):
+        body = await asyncio.to_thread(_decompress, body, encoding.decode("latin-1"))
     if len(body) > MAX_BRACKETS and (
         body.count(b"[") + body.count(b"{") > MAX_BRACKETS or body.count(b",") > MAX_COMMAS
     ):
@@ -45,7 +50,8 @@ async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
     try:
         value = msgspec.json.decode(body if body.startswith(b'{"') else body.decode(encoding_of(bytes(body[:4]))))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise invalid(f"The request body is not valid JSON in UTF-8: {error}") from None
+        hint = ". If it is compressed, send Content-Encoding." if isinstance(error, UnicodeError) else ""
+        raise invalid(f"The request body is not valid JSON in UTF-8: {error}{hint}") from None
     except RecursionError:
         raise too_deep() from None
     # Counting brackets is the faster test for a short body, and walking the value for a long one.
@@ -72,6 +78,21 @@ async def _read_body(scope: Scope, receive: Receive) -> bytearray:
     except TimeoutError:
         raise RequestError(Fault.SLOW_CONSUMER, f"The request body took over {BODY_TIMEOUT_S:.0f} s.") from None
     return body
+
+
+def _decompress(body: bytes | bytearray, encoding: str) -> bytes:
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise invalid(f"`Content-Encoding: {encoding}` is not supported. Send gzip, deflate or an uncompressed body.")
+    # Some clients leave out deflate's zlib header, whose first byte ends in 8. With 32, zlib takes its own or gzip's.
+    bare = encoding == "deflate" and body[:1].hex()[1:] != "8"
+    decompressor = zlib.decompressobj(-zlib.MAX_WBITS if bare else 32 + zlib.MAX_WBITS)
+    with suppress(zlib.error):
+        content = decompressor.decompress(body, MAX_BODY_BYTES + 1)
+        if len(content) > MAX_BODY_BYTES:
+            raise _too_large()
+        if decompressor.eof and not decompressor.unused_data:
+            return content
+    raise invalid(f"The request body is not valid {encoding} data, as its Content-Encoding says. It may be cut short.")
 
 
 def _too_large() -> RequestError:
