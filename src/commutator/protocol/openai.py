@@ -1,4 +1,4 @@
-"""OpenAI's requests, validated. Unknown fields are accepted; null means the same as absent."""
+"""Validates OpenAI's requests. Unknown fields are accepted, and null means the same as absent."""
 
 import itertools
 import re
@@ -35,7 +35,7 @@ class StreamOptions(Struct):
 
 
 class Nvext(Struct):
-    """Where load generators written for Dynamo put these options."""
+    """Load generators that were written for Dynamo send these options under `nvext`."""
 
     ignore_eos: bool | None = None
     min_tokens: _Count | None = None
@@ -59,26 +59,31 @@ class Request(Struct, kw_only=True, dict=True):
             raise invalid("The request must be a JSON object.")
         try:
             request = msgspec.convert(body, cls, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise _explain(str(error)) from None
+        except msgspec.ValidationError:
+            # Data frames write 200 as 200.0, and spreadsheets write it as "200". Neither can mean anything else.
+            try:
+                request = msgspec.convert(body, cls, str_keys=True, strict=False)
+            except msgspec.ValidationError as error:
+                raise _explain(str(error)) from None
+            body = _with_converted_values(body, msgspec.to_builtins(request, str_keys=True))
         request.__dict__["body"] = body
         return request
 
     @property
     def body(self) -> dict[str, Any]:
-        """The request as it came, with the fields that are not declared here."""
+        """The request as the client sent it, undeclared fields included, with declared values in their types."""
         body: dict[str, Any] = self.__dict__["body"]
         return body
 
     def refuse(self, neutral_values: dict[str, tuple[Any, ...]], reason: str) -> None:
-        """For options that would change the answer, except with the values listed."""
+        """Refuses options that would change the answer, unless they have one of the neutral values listed."""
         for name, value in self.body.items():
             if name in neutral_values and value is not None and value not in neutral_values[name]:
                 raise unsupported(name, f"{reason}. Leave it out")
 
 
 class GenerationRequest(Request, kw_only=True):
-    """The options that chat and text completions share."""
+    """Chat completions and text completions share these options."""
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -123,6 +128,12 @@ class GenerationRequest(Request, kw_only=True):
         raise unsupported("response_format", "its `type` must be text, json_object or json_schema")
 
 
+def _with_converted_values(sent: Any, converted: Any) -> Any:
+    if isinstance(sent, dict):
+        return {key: _with_converted_values(value, converted.get(key, value)) for key, value in sent.items()}
+    return list(map(_with_converted_values, sent, converted)) if isinstance(sent, list) else converted
+
+
 def _explain(problem: str) -> Exception:
     if place := _ERROR_PLACE.search(problem):
         return invalid(f"`{place[1]}` is not valid: {problem[: place.start()]}.", re.split(r"[.\[]", place[1])[0])
@@ -165,11 +176,11 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
     @property
     def offered_tools(self) -> list[dict[str, Any]]:
-        """As the client wrote them, since a template prints them."""
+        """The tools that the model may call stay as the client wrote them, because a chat template prints them."""
         return [] if self.tool_choice == "none" else self.tools or []
 
     def functions(self) -> list[Function]:
-        """Checked only here, because a text engine may know other kinds of tool."""
+        """Validates the tools as functions. Parsing does not, because a text engine may know other kinds of tool."""
         return [tool.function for tool in _Tools.parse({"tools": self.offered_tools}).tools]
 
     def forced_function(self) -> str | None:
@@ -230,7 +241,7 @@ def _split(prompts: _Prompts, param: str) -> list[str | list[int]]:
 
 
 def text_of(content: Any, media_kind: str | None = None, marker: str = "") -> str:
-    """A message's content: text, a list of parts, or null. Each part of `media_kind` becomes `marker`."""
+    """Turns a message's content (text, parts or null) into text. Each part of `media_kind` becomes `marker`."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):

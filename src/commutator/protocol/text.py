@@ -1,4 +1,4 @@
-"""Text as people's tools save it, and a bound on the JSON in it."""
+"""Finds the encoding of text that people's tools have saved, and limits how deeply JSON may nest."""
 
 import codecs
 from typing import Any
@@ -14,7 +14,7 @@ _BYTE_ORDER_MARKS = (
 
 
 def encoding_of(start: bytes) -> str:
-    """Windows tools often save text as UTF-16, or put a byte-order mark before UTF-8."""
+    """Names the codec for text that starts with these bytes. Windows tools often write UTF-16, or a byte-order mark."""
     return next((name for marks, name in _BYTE_ORDER_MARKS if start.startswith(marks)), "utf-8-sig")
 
 
