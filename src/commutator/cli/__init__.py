@@ -1,1 +1,1 @@
-"""The command line."""
+"""Turns the command line into a deployment, or into one of the tools that inspect it."""

@@ -1,4 +1,4 @@
-"""`commutator check`: how a model's files are understood, before any weights load."""
+"""Show how a model's files are understood, without loading its weights."""
 
 import argparse
 import json
@@ -23,9 +23,9 @@ _SAMPLE = ChatRequest.parse({"messages": [{"role": "user", "content": "Hello!"}]
 
 
 def check(arguments: list[str]) -> int:
-    """Returns the exit status: 1 if the model cannot be served."""
-    parser = argparse.ArgumentParser("commutator check", description=__doc__.partition(": ")[2], allow_abbrev=False)
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder or a GGUF file")
+    """Runs `commutator check` and returns its exit status, which is 1 if the model cannot be served."""
+    parser = argparse.ArgumentParser("commutator check", description=__doc__, allow_abbrev=False)
+    parser.add_argument("model", metavar="MODEL", help="Check this Hugging Face id, folder or GGUF file.")
     add_model_flags(parser.add_argument)
     flags = parser.parse_args(arguments)
     spec = EngineSpec(
@@ -124,5 +124,5 @@ def _chat(folder: ModelFolder, card: TokenSpec) -> Iterator[tuple[str, str]]:
 
 
 def _quoted(text: str) -> str:
-    """A model's files may hold control characters, which a terminal would obey."""
+    """Quotes text from a model's files, because it may hold control characters that a terminal would obey."""
     return json.dumps(text, ensure_ascii=not text.replace("\n", "").isprintable())

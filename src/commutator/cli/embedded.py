@@ -1,4 +1,4 @@
-"""The program that a `Deployment` runs: `commutator serve`, which reports to its parent."""
+"""A `Deployment` runs this program, which is `commutator serve` with a report to its parent."""
 
 import io
 from collections.abc import Callable

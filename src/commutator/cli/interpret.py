@@ -1,4 +1,4 @@
-"""From parsed arguments to a LaunchConfig, refusing what contradicts itself."""
+"""Turns the command's arguments into a LaunchConfig, and refuses those that contradict each other."""
 
 import os
 import sys
@@ -98,7 +98,7 @@ def interpret(command: str, arguments: list[str]) -> LaunchConfig:
 
 
 def _fallback(name: str, config: LaunchConfig, built_in: LocalEngine, flags: Namespace) -> LocalEngine | str:
-    """What `out=name` would have started, or why that would have been refused."""
+    """Returns the engine that `out=name` would have started, or why that would have been refused."""
     if built_in.spec.arguments:
         return f"The engine arguments were read as the built-in engine's. Leave them out, or pass out={name}."
     try:
@@ -149,7 +149,7 @@ def _input(text: str | None, flags: Namespace) -> Input:
 def _http_input(flags: Namespace) -> HttpInput:
     api_key = os.environ.get("COMMUTATOR_API_KEY") if flags.api_key is None else flags.api_key
     if api_key is not None and not api_key.strip():
-        # Most likely a variable that failed to expand. Serving without a key would be the wrong guess.
+        # A variable has most likely failed to expand. Serving without a key would be the wrong guess.
         raise SetupError("The API key is empty. Give one, or leave out both --api-key and COMMUTATOR_API_KEY.")
     if flags.tls_cert is None:
         _refuse_flags(flags, ("tls_key",), "without --tls-cert")

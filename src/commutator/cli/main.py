@@ -1,4 +1,4 @@
-"""The `commutator` command."""
+"""Runs the `commutator` command, and turns its failures into a message and an exit status."""
 
 import argparse
 import importlib
@@ -15,18 +15,18 @@ from commutator.protocol.errors import SetupError
 from commutator.runtime.address import Endpoint
 
 _COMMANDS = {
-    "serve": "serve a model over the OpenAI API",
-    "run": "join any input to any engine",
-    "status": "show the models and workers that are running, and what is wrong",
-    "check": "show how a model's files are understood, without loading its weights",
-    "simulate": "compare routing modes on a trace of requests",
+    "serve": "Serve a model over the OpenAI API.",
+    "run": "Join any input, such as a terminal or a file, to any engine.",
+    "status": "Show the models and workers that are running, and what is wrong.",
+    "check": "Show how a model's files are understood, without loading its weights.",
+    "simulate": "Compare routing modes on a trace of requests.",
 }
 
 
 def _choose_command(arguments: list[str]) -> str:
     parser = argparse.ArgumentParser(
         prog="commutator",
-        description="A distributed LLM inference server. Try: commutator serve HuggingFaceTB/SmolLM2-135M-Instruct",
+        description="Serve LLMs on one machine or many. Try: commutator serve HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     parser.add_argument("--version", action="version", version=f"commutator {version('commutator')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,7 +44,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         set_up_process()
         if command not in ("serve", "run"):
-            # Imported only now, so that a server does not pay for it.
+            # The tools are imported only now, so that a server does not pay for them.
             leave(getattr(importlib.import_module(f"commutator.cli.{command}"), command)(arguments[1:]))
         config = interpret(command, arguments[1:])
         if isinstance(config.input, Endpoint):

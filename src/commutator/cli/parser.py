@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""Defines the flags of `commutator serve` and `commutator run`, and those that the other commands share."""
 
 import argparse
 from collections.abc import Callable
@@ -17,29 +17,29 @@ DEFAULT_HTTP_PORT = 8000
 
 _RUN_HELP = """\
 inputs:
-  in=text                chat in the terminal (the default on a terminal)
-  in=stdin               answer the prompt on standard input (the default when piped)
-  in=http                serve the OpenAI API
-  in=batch:FILE          answer each line of a JSON Lines file
-  in=dyn://NS.COMP.NAME  be a worker for frontends that run elsewhere
+  in=text                Chat in the terminal. This is the default on a terminal.
+  in=stdin               Answer the prompt on standard input. This is the default in a pipe.
+  in=http                Serve the OpenAI and Anthropic APIs.
+  in=batch:FILE          Answer each line of a JSON Lines file.
+  in=dyn://NS.COMP.NAME  Be a worker for frontends that run elsewhere.
 
 engines:
-  out=torch              the built-in engine (the default)
-  out=vllm               vLLM
-  out=vllm-rs            vLLM behind its Rust frontend, over gRPC
-  out=sglang             SGLang
-  out=trtllm             TensorRT-LLM
-  out=llamacpp           llama.cpp (the default for a .gguf, if it is installed)
-  out=mistralrs          mistral.rs
-  out=http://HOST:PORT   an OpenAI-compatible server that already runs; repeat it for several
-  out=grpc://HOST:PORT   a vLLM gRPC server that already runs; repeat it for several
-  out=sim                the built-in engine's scheduler, with simulated timing and no weights
-  out=echo_core          answer with the templated prompt
-  out=echo_full          answer with the last message; needs no model
-  out=pytok:FILE         your own Python engine, on token ids
-  out=pystr:FILE         your own Python engine, on OpenAI requests; needs no model
-  out=dyn                every discovered model
-  out=dyn://NS.COMP.NAME the workers of one endpoint
+  out=torch              Run the built-in engine. This is the default.
+  out=vllm               Run vLLM.
+  out=vllm-rs            Run vLLM behind its Rust frontend, over gRPC.
+  out=sglang             Run SGLang.
+  out=trtllm             Run TensorRT-LLM.
+  out=llamacpp           Run llama.cpp. Where it is installed, this is the default for a .gguf.
+  out=mistralrs          Run mistral.rs.
+  out=http://HOST:PORT   Use an OpenAI-compatible server that already runs. Repeat this for several.
+  out=grpc://HOST:PORT   Use a vLLM gRPC server that already runs. Repeat this for several.
+  out=sim                Simulate the built-in engine's scheduler and timing, without weights.
+  out=echo_core          Answer with the templated prompt.
+  out=echo_full          Answer with the last message. This needs no model.
+  out=pytok:FILE         Run your own Python engine, on token ids.
+  out=pystr:FILE         Run your own Python engine, on OpenAI requests. This needs no model.
+  out=dyn                Use the workers of every model in discovery.
+  out=dyn://NS.COMP.NAME Use the workers of one endpoint.
 """
 
 
@@ -56,7 +56,7 @@ def _port(text: str) -> int:
 
 
 def size_from(least: int) -> Callable[[str], Size]:
-    """For a count of at least `least`, or MIN:MAX."""
+    """Makes a parser that takes a count of at least `least`, or a range MIN:MAX."""
 
     def size(text: str) -> Size:
         low, colon, high = text.partition(":")
@@ -69,8 +69,9 @@ def size_from(least: int) -> Callable[[str], Size]:
 
 
 def add_goal_flags(add: Callable[..., object]) -> None:
-    add("--ttft-ms", type=positive_int, metavar="MS", help=f"goal for the first token (default: {Goals.ttft_ms})")
-    add("--itl-ms", type=positive_int, metavar="MS", help=f"goal between tokens, on average (default: {Goals.itl_ms})")
+    goals = (("--ttft-ms", "to the first token", Goals.ttft_ms), ("--itl-ms", "between tokens", Goals.itl_ms))
+    for flag, goal, default in goals:
+        add(flag, type=positive_int, metavar="MS", help=f"Aim for at most this time {goal} (default: {default}).")
 
 
 def goals_of(flags: argparse.Namespace) -> Goals:
@@ -78,25 +79,23 @@ def goals_of(flags: argparse.Namespace) -> Goals:
 
 
 def add_discovery_flag(add: Callable[..., object]) -> None:
-    add(
-        "--discovery",
-        metavar="STORE",
-        help="memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a folder)",
-    )
+    meaning = "Find workers through memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a local folder)."
+    add("--discovery", metavar="STORE", help=meaning)
 
 
 def add_model_flags(add: Callable[..., object]) -> None:
-    """Those that decide how a model's files are read."""
-    add("--revision", metavar="REV", help="a branch, tag or commit on Hugging Face")
-    add("--trust-remote-code", action="store_true", default=None, help="run the Python code that comes with the model")
-    add("--chat-template", metavar="FILE", help="a Jinja file to use in place of the model's own")
+    """Adds the flags that decide how a model's files are read."""
+    add("--revision", metavar="REV", help="Use this branch, tag or commit of a model on Hugging Face.")
+    add("--trust-remote-code", action="store_true", default=None, help="Run the Python code that comes with the model.")
+    add("--chat-template", metavar="FILE", help="Use this Jinja file in place of the model's own chat template.")
     for flag, names in (("--tool-call-parser", TOOL_PARSERS), ("--reasoning-parser", REASONING_PARSERS)):
         choices = (*names, NO_PARSER)
-        add(flag, choices=choices, metavar="NAME", help=f"{', '.join(choices)} (default: from the chat template)")
+        meaning = f"Use this parser, one of {', '.join(choices)}. By default the chat template decides."
+        add(flag, choices=choices, metavar="NAME", help=meaning)
 
 
 def command_parser(command: str) -> argparse.ArgumentParser:
-    """Flags default to None, so that one given where it has no effect can be refused."""
+    """Builds a parser whose flags default to None, so that a flag which would have no effect can be refused."""
     words = "MODEL" if command == "serve" else "[in=INPUT] [out=ENGINE] [MODEL]"
     parser = argparse.ArgumentParser(
         prog=f"commutator {command}",
@@ -110,59 +109,64 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("model").add_argument
-    add("--model-path", metavar="MODEL", help="another way to give MODEL")
-    add("--model-name", metavar="NAME", help="the name that clients use (default: the id, or the folder's name)")
+    add("--model-path", metavar="MODEL", help="Name the model with a flag, in place of the MODEL argument.")
+    meaning = "Clients ask for the model by this name (default: its id, or its folder's name)."
+    add("--model-name", metavar="NAME", help=meaning)
     add_model_flags(add)
-    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], help="auto follows the model's weights")
-    add("--extra-engine-args", metavar="FILE", help="engine arguments as a JSON object; those after -- win")
-    add("--context-length", type=positive_int, metavar="N", help="prompt plus answer (default: the model's own)")
-    add("--kv-cache-block-size", type=positive_int, metavar="N", help=f"in tokens (default: {DEFAULT_BLOCK_SIZE})")
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, help="Compute in this type (default: auto, which follows the weights).")
+    add("--extra-engine-args", metavar="FILE", help="Read engine arguments from this JSON object. Those after -- win.")
+    meaning = "Limit prompt plus answer to N tokens (default: the model's)."
+    add("--context-length", type=positive_int, metavar="N", help=meaning)
+    meaning = f"A KV block holds N tokens (default: {DEFAULT_BLOCK_SIZE})."
+    add("--kv-cache-block-size", type=positive_int, metavar="N", help=meaning)
 
     add = parser.add_argument_group("frontend").add_argument
-    add("--http-host", metavar="HOST", help=f"default: {DEFAULT_HTTP_HOST}")
-    add("--http-port", type=_port, metavar="PORT", help=f"default: {DEFAULT_HTTP_PORT}; 0 picks a free one")
-    add("--api-key", metavar="KEY", help="require this key of clients (default: COMMUTATOR_API_KEY)")
-    add("--tls-cert", metavar="FILE", help="serve HTTPS with this PEM certificate")
-    add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
-    add(
-        "--migration-limit",
-        type=whole_number,
-        metavar="N",
-        help=f"lost workers that a request outlives (default: {DEFAULT_MIGRATION_LIMIT})",
-    )
-    add("--frontend-workers", type=positive_int, metavar="N", help="processes that share the port (default: 1)")
-    add("--dynamo-metrics", action="store_true", default=None, help="also give metrics under Dynamo's names")
+    add("--http-host", metavar="HOST", help=f"Listen for clients on this address (default: {DEFAULT_HTTP_HOST}).")
+    meaning = f"Listen on this port, or with 0 on any (default: {DEFAULT_HTTP_PORT})."
+    add("--http-port", type=_port, metavar="PORT", help=meaning)
+    add("--api-key", metavar="KEY", help="Require this key of clients (default: the value of COMMUTATOR_API_KEY).")
+    add("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
+    meaning = "Read the certificate's key from this file, if the certificate's own file lacks it."
+    add("--tls-key", metavar="FILE", help=meaning)
+    meaning = f"Move a request off at most N failed workers (default: {DEFAULT_MIGRATION_LIMIT})."
+    add("--migration-limit", type=whole_number, metavar="N", help=meaning)
+    meaning = "Run N frontend processes on the one port (default: 1)."
+    add("--frontend-workers", type=positive_int, metavar="N", help=meaning)
+    add("--dynamo-metrics", action="store_true", default=None, help="Also publish metrics under Dynamo's names.")
     add_goal_flags(add)
-    add("--router-mode", choices=[mode.value for mode in RouterMode], help="default: kv")
-    add("--split", choices=[mode.value for mode in SplitMode], help="when to use a prefill worker (default: auto)")
-    add("--allow-media", action="append", metavar="PLACE", help="a private host, network or file:DIR for media URLs")
+    add("--router-mode", choices=list(map(str, RouterMode)), help="Choose workers by this rule (default: kv).")
+    meaning = "Use a prefill worker when that is faster (auto, the default), or for every prompt."
+    add("--split", choices=list(map(str, SplitMode)), help=meaning)
+    meaning = "Let media URLs name this private host, network or file:DIR."
+    add("--allow-media", action="append", metavar="PLACE", help=meaning)
 
     add = parser.add_argument_group("workers").add_argument
-    add(
-        "--workers", type=size_from(1), metavar="N", help="worker processes (default: 1), or MIN:MAX to follow the load"
-    )
-    add("--prefill-workers", type=size_from(0), metavar="N", help="further workers that only compute prompts")
-    add("--encode-workers", type=whole_number, metavar="N", help="further workers that only encode images or audio")
-    add("--disaggregation-mode", choices=["prefill", "decode", "encode"], help="the role of --workers in a cluster")
-    add("--gpus-per-worker", type=whole_number, metavar="N", help="default: 1 if there are GPUs; 0 keeps to the CPU")
-    add("--worker-port", type=_port, metavar="PORT", help="the first worker's port (default: any free one)")
-    add(
-        "--worker-host", metavar="HOST", help="where workers listen (default: 127.0.0.1); others need COMMUTATOR_SECRET"
-    )
-    add("--advertise-host", metavar="HOST", help="the address that frontends dial (default: detected)")
-    add("--insecure-no-secret", action="store_true", default=None, help="admit anyone who can reach --worker-host")
-    add("--status-port", type=positive_int, metavar="PORT", help="the first worker's /live, /health and /metrics")
-    add(
-        "--stuck-timeout", type=positive_float, metavar="S", help=f"end a silent engine (default: {Timeouts.stuck_s:g})"
-    )
+    meaning = "Start N workers (default: 1), or follow the load within MIN:MAX."
+    add("--workers", type=size_from(1), metavar="N", help=meaning)
+    add("--prefill-workers", type=size_from(0), metavar="N", help="Also start N workers that only compute prompts.")
+    meaning = "Also start N workers that only encode images or audio."
+    add("--encode-workers", type=whole_number, metavar="N", help=meaning)
+    roles = ["prefill", "decode", "encode"]
+    add("--disaggregation-mode", choices=roles, help="Give this command's workers this role in a cluster.")
+    meaning = "Give each worker N GPUs (default: 1, if there are any)."
+    add("--gpus-per-worker", type=whole_number, metavar="N", help=meaning)
+    meaning = "Number the workers' ports from this one (default: any free ones)."
+    add("--worker-port", type=_port, metavar="PORT", help=meaning)
+    meaning = "Workers listen here (default: 127.0.0.1). Other hosts need COMMUTATOR_SECRET."
+    add("--worker-host", metavar="HOST", help=meaning)
+    meaning = "Tell frontends to dial this address (default: the one that is detected)."
+    add("--advertise-host", metavar="HOST", help=meaning)
+    add("--insecure-no-secret", action="store_true", default=None, help="Admit anyone who can reach --worker-host.")
+    meaning = "Workers serve /live, /health and /metrics from this port up."
+    add("--status-port", type=positive_int, metavar="PORT", help=meaning)
+    meaning = f"End a worker whose engine produces nothing for S seconds (default: {Timeouts.stuck_s:g})."
+    add("--stuck-timeout", type=positive_float, metavar="S", help=meaning)
 
     add = parser.add_argument_group("cluster").add_argument
-    add("--namespace", metavar="NAME", help="share workers under this name (default: they are private to this command)")
+    meaning = "Share workers under this name. By default they are private to this command."
+    add("--namespace", metavar="NAME", help=meaning)
     add_discovery_flag(add)
-    add(
-        "--drain-timeout",
-        type=positive_float,
-        metavar="S",
-        help=f"to finish after SIGTERM (default: {Timeouts.drain_s:g})",
-    )
+    meaning = f"After SIGTERM, give requests S seconds to finish (default: {Timeouts.drain_s:g})."
+    add("--drain-timeout", type=positive_float, metavar="S", help=meaning)
     return parser

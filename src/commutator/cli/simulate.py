@@ -1,4 +1,4 @@
-"""`commutator simulate`: compares routing modes on a trace, on virtual time."""
+"""`commutator simulate` compares routing modes on a trace, on virtual time."""
 
 import argparse
 import json
@@ -47,38 +47,33 @@ def _parser() -> argparse.ArgumentParser:
     description = "Replay a trace through the router and the scheduler, on virtual time."
     parser = argparse.ArgumentParser("commutator simulate", description=description, allow_abbrev=False)
     add = parser.add_argument
-    add("trace", metavar="TRACE", help="a JSON Lines file in Mooncake's format, or `agents` for generated traffic")
-    add("--router-mode", action="append", choices=MODES, metavar="MODE", help=f"repeatable: {', '.join(MODES)}")
-    add("--speedup", type=positive_float, default=1.0, metavar="FACTOR", help="of the arrivals (default: 1)")
-    add("--capacity", action="store_true", help="search for the highest speed-up at which 90%% of requests are good")
-    add("--seed", type=int, default=0, metavar="N", help="for random choices and generated traffic")
-    add("--json", action="store_true", help="print one object, keyed by mode")
-    add("--plot", type=Path, metavar="FILE", help="draw the results, as PNG, SVG or PDF")
-    add("--workers", type=size_from(1), default="8", metavar="N", help="default: 8; MIN:MAX runs the planner")
-    add("--worker-start-s", type=positive_float, default=Cluster.worker_start_s, metavar="S", help="default: 60")
+    add("trace", metavar="TRACE", help="Replay this file in Mooncake's format. `agents` generates traffic instead.")
+    modes = f"Try this mode, one of {', '.join(MODES)}. Repeat the flag for several."
+    add("--router-mode", action="append", choices=MODES, metavar="MODE", help=modes)
+    add("--capacity", action="store_true", help="Find the highest speed-up at which 90%% of requests meet the goals.")
+    add("--json", action="store_true", help="Print one JSON object, keyed by mode.")
+    add("--plot", type=Path, metavar="FILE", help="Draw the results into this PNG, SVG or PDF file.")
     add_goal_flags(add)
-    for flag, default, meaning in (
-        ("--kv-cache-blocks", Cluster.blocks, "on each worker"),
-        ("--kv-cache-block-size", Cluster.block_size, "in tokens"),
-        ("--max-sequences", Cluster.max_sequences, "in one batch"),
-        ("--max-step-tokens", Cluster.max_step_tokens, "in one step"),
+    for flag, kind, default, metavar, meaning in (
+        ("--speedup", positive_float, 1.0, "FACTOR", "Make requests arrive this many times as fast"),
+        ("--seed", int, 0, "N", "Seed the random choices and the generated traffic"),
+        ("--workers", size_from(1), "8", "N", "Simulate this many workers, or let the planner choose within MIN:MAX"),
+        ("--worker-start-s", positive_float, Cluster.worker_start_s, "S", "A new worker takes this long to start"),
+        ("--kv-cache-blocks", positive_int, Cluster.blocks, "N", "Each worker has this many KV blocks"),
+        ("--kv-cache-block-size", positive_int, Cluster.block_size, "N", "A KV block holds this many tokens"),
+        ("--max-sequences", positive_int, Cluster.max_sequences, "N", "A batch holds at most this many requests"),
+        ("--max-step-tokens", positive_int, Cluster.max_step_tokens, "N", "A step computes at most this many tokens"),
+        ("--event-delay-ms", whole_number, 0, "MS", "KV events reach the router this late"),
+        ("--prefill-workers", whole_number, 0, "N", "Add this many workers, and try them with and without a split"),
+        ("--transfer-us", positive_float, Cluster.transfer_token_s * 1e6, "US", "One token's KV moves in this time"),
     ):
-        add(flag, type=positive_int, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: {float(default):g}).")
     for flag, default_fit, variable in (
-        ("--prefill-ms", Timing.prefill, "the tokens that it prefills"),
+        ("--prefill-ms", Timing.prefill, "the number of tokens that it prefills"),
         ("--decode-ms", Timing.decode, "the share of KV blocks in use"),
     ):
-        meaning = f"a step takes A x² + B x + C, where x is {variable}"
+        meaning = f"A step takes A x² + B x + C ms, where x is {variable}."
         add(flag, type=_coefficients, default=default_fit, metavar="A,B,C", help=meaning)
-    add("--event-delay-ms", type=whole_number, default=0, metavar="MS", help="how late KV events reach the router")
-    add("--prefill-workers", type=whole_number, default=0, metavar="N", help="more workers, tried split and unsplit")
-    add(
-        "--transfer-us",
-        type=positive_float,
-        default=Cluster.transfer_token_s * 1e6,
-        metavar="US",
-        help="to move one token's KV (default: 5)",
-    )
     return parser
 
 

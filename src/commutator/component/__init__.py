@@ -1,1 +1,1 @@
-"""The public API for writing components. Import its names from `commutator`."""
+"""This is the public API for writing components. Import its names from `commutator`."""

@@ -1,4 +1,4 @@
-"""Calling an endpoint."""
+"""Lets a program call the instances of an endpoint."""
 
 import asyncio
 import itertools
@@ -23,7 +23,7 @@ _ANYTHING = msgspec.msgpack.Decoder()
 
 
 class Instances:
-    """The connections to an endpoint's instances."""
+    """Keeps a connection to each instance of an endpoint."""
 
     def __init__(self, runtime: Runtime, endpoint: Endpoint, address: str | None) -> None:
         self.endpoint = endpoint
@@ -62,7 +62,7 @@ def _static_instance(endpoint: Endpoint, address: str) -> Instance:
 
 
 class Stream:
-    """The outputs of one call, for `async for`. Closing it, or dropping it, before its end cancels the call."""
+    """Yields one call's outputs to `async for`. Closing or dropping it before its end cancels the call."""
 
     def __init__(self, send: Callable[[], RemoteStream[Any]]) -> None:
         self._send = send
@@ -91,14 +91,14 @@ class Stream:
 
 
 class Client:
-    """Get one from `Endpoint.client`. A request is sent when the call is awaited, before any iteration."""
+    """`Endpoint.client` returns a client. It sends a request when the call is awaited, before any iteration."""
 
     def __init__(self, instances: Instances) -> None:
         self._instances = instances
         self._turns = itertools.count()
 
     def instance_ids(self) -> list[int]:
-        """The instances that can be reached now."""
+        """Returns the ids of the instances that this client has a working connection to."""
         return sorted(id_ for id_, connection in self._instances.connections.items() if connection.takes_calls)
 
     async def wait_for_instances(self, count: int = 1) -> list[int]:

@@ -1,4 +1,4 @@
-"""A whole deployment, started from Python."""
+"""Starts a frontend and its workers from a Python program."""
 
 import asyncio
 import subprocess
@@ -12,7 +12,7 @@ from commutator.launch.processes.children import Child
 from commutator.protocol.errors import SetupError
 
 _POLL_S = 0.02
-# The default drain, and time for the workers to exit.
+# This covers the default drain timeout, and time for the workers to exit.
 _STOP_S = 30.0
 
 
@@ -30,12 +30,12 @@ class Deployment:
 
     @property
     def url(self) -> str:
-        """The base URL for an OpenAI client, which ends in /v1."""
+        """An OpenAI client takes this as its base URL. It ends in /v1."""
         return self._fact("url")
 
     @property
     def model(self) -> str:
-        """The name that clients use."""
+        """Clients ask for the model by this name."""
         return self._fact("model")
 
     @property
@@ -83,7 +83,7 @@ class Deployment:
         self._started_s = time.monotonic()
         self._child = Child("commutator.cli.embedded", self._arguments)
         self._kill = weakref.finalize(self, _kill, self._child)
-        # A fork of this process would otherwise end the deployment when it exits. The lifeline covers our own exit.
+        # A fork of this process would otherwise end the deployment when it exits. Our own exit ends it anyway.
         self._kill.atexit = False
 
     def _is_ready(self) -> bool:

@@ -1,4 +1,4 @@
-"""Serving an endpoint, with or without a model."""
+"""Lets a program serve an endpoint, with or without a model."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
@@ -24,7 +24,7 @@ from commutator.worker.worker import Timeouts, serve_engine
 
 
 class Membership:
-    """What a Runtime's endpoints share."""
+    """Holds the tasks and the shutdown signal that one Runtime's endpoints share."""
 
     def __init__(self, runtime: Runtime, timeouts: Timeouts) -> None:
         self.runtime = runtime
@@ -34,7 +34,7 @@ class Membership:
         self.watching: set[asyncio.Task[None]] = set()
 
     async def serve_until_shutdown(self, serve: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """`serve` drains when it is cancelled."""
+        """Runs `serve` until shutdown, and then cancels it and waits for it to drain."""
         task = asyncio.create_task(serve())
         self.serving.add(task)
         task.add_done_callback(self.serving.discard)
@@ -68,7 +68,7 @@ class KvReporter:
         self._block_size: int | None = None
 
     def stored(self, token_ids: Iterable[int], *, cache_salt: str | None = None) -> list[int]:
-        """The engine holds every full block of this sequence. Returns the blocks' hashes, for `removed`."""
+        """Reports that the engine holds every full block of this sequence. Returns their hashes, for `removed`."""
         if self._block_size is None:
             raise SetupError("Call `serve_model` first, which sets the size of a block.")
         hashes = extend_block_hashes([], pack_tokens(token_ids), self._block_size, cache_salt or "")
@@ -83,13 +83,13 @@ class KvReporter:
 
 
 class Endpoint:
-    """Get one from `Runtime.endpoint`."""
+    """`Runtime.endpoint` returns this handle, through which a program serves or calls one endpoint."""
 
     def __init__(self, membership: Membership, name: address.Endpoint) -> None:
         self._membership = membership
         self._name = name
         self.kv = KvReporter()
-        # What callers will know this object's `serve` by.
+        # Callers know this endpoint's `serve` by this id.
         self.instance_id = new_id()
 
     def __str__(self) -> str:
@@ -140,7 +140,7 @@ class Endpoint:
         ):
             if unknown := [value for value in values if value is not None and value not in known]:
                 raise SetupError(f"{unknown[0]!r} cannot be used here. Choose from {', '.join(known)}.")
-        # Now, and not when it is awaited, so that an engine can report its cache from the start.
+        # This is set before the call is awaited, so that an engine can report its cache from the start.
         self.kv._block_size = kv_cache_block_size
         runtime, timeouts = self._membership.runtime, self._membership.timeouts
 
@@ -167,7 +167,7 @@ class Endpoint:
         return self._membership.serve_until_shutdown(serve)
 
     async def client(self, *, address: str | None = None) -> Client:
-        """For the instances in discovery, or for the static one at `address` (`HOST:PORT`)."""
+        """Returns a client for the instances in discovery, or for the static one at `address` (`HOST:PORT`)."""
         instances = Instances(self._membership.runtime, self._name, address)
         self._membership.watching.add(asyncio.create_task(instances.run()))
         return Client(instances)

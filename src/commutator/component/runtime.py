@@ -1,4 +1,4 @@
-"""Where a program joins a deployment."""
+"""Lets a program join a deployment."""
 
 import asyncio
 import signal
@@ -17,9 +17,9 @@ from commutator.worker.worker import Timeouts
 
 
 class Runtime:
-    """Use it with `async with`. The arguments mean what the flags of the same names do.
+    """Connects a program to discovery for the length of an `async with` block.
 
-    `secret` defaults to COMMUTATOR_SECRET.
+    The arguments mean what the flags of the same names do. `secret` defaults to COMMUTATOR_SECRET.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Runtime:
         store = locate(discovery)
         servers = store if isinstance(store, Servers) else None
         may_be_open = insecure_no_secret or key is not None
-        # Planned only if it serves: a program that just calls needs no address.
+        # The address is chosen only when the runtime serves. A program that only calls needs none.
         self._plan_listening = partial(plan_listening, host, port, advertise_host, servers, may_be_open=may_be_open)
         self._offers: Offers | None = None
         self._membership = Membership(
@@ -55,7 +55,7 @@ class Runtime:
         self._signals: list[int] = []
 
     def endpoint(self, name: str) -> Endpoint:
-        """`name` is `namespace.component.endpoint`, with or without `dyn://`."""
+        """Returns the endpoint named `namespace.component.endpoint`, with or without `dyn://`."""
         return Endpoint(self._membership, address.Endpoint.parse(name))
 
     def offer(self, tensor: Any, *, writable: bool = False, expires_s: float = 60.0) -> Offer:
@@ -64,11 +64,11 @@ class Runtime:
         return self._offers.add(tensor, writable, expires_s)
 
     async def read(self, ticket: dict[str, Any], into: Any, *, offset: int = 0) -> str:
-        """Fill `into` from the offered bytes at `offset`. Returns the way that they took, such as `tcp`."""
+        """Fill `into` from the offered bytes at `offset`. Returns the transport that was used, such as `tcp`."""
         return await claim(ticket, into, offset, writes=False)
 
     async def write(self, ticket: dict[str, Any], tensor: Any, *, offset: int = 0) -> str:
-        """As `read`, into a writable offer."""
+        """Copy `tensor` into a writable offer at `offset`. Returns the transport that was used."""
         return await claim(ticket, tensor, offset, writes=True)
 
     def shutdown(self) -> None:
@@ -76,7 +76,7 @@ class Runtime:
         self._membership.stopping.set()
 
     def shutdown_on_signals(self) -> None:
-        """Let SIGINT and SIGTERM call `shutdown`. Works on the main thread only."""
+        """Let SIGINT and SIGTERM call `shutdown`. This works on the main thread only."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.shutdown)
             self._signals.append(number)

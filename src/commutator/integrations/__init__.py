@@ -1,1 +1,1 @@
-"""Adapters for other frameworks."""
+"""Adapts commutator to other frameworks."""

@@ -1,4 +1,4 @@
-"""Model handlers for Apache Beam's `RunInference`."""
+"""Provides model handlers for Apache Beam's `RunInference`."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ __all__ = ["ChatModelHandler", "CompletionsModelHandler"]
 
 log = logging.getLogger(__name__)
 
-# For a restarted worker to load its model again.
+# A restarted worker has this long to load its model again.
 _PATIENCE_S = 900.0
 _RETRY_S = 0.5
 # An element that was in flight each time may be what ends the server.
@@ -30,7 +30,7 @@ _MAX_RESTARTS = 3
 
 
 class _Server:
-    """One for each machine. Other processes reach it through a proxy, which forwards only calls."""
+    """Holds a machine's one deployment. Other processes reach it through a proxy, which forwards only calls."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class _Server:
         self._restarts = 0
 
     def locate(self) -> tuple[str, str, int]:
-        """Its URL, its model's name and how often it has been restarted, which is done first if it is dead."""
+        """Restarts the deployment if it is dead, and returns its URL, its model's name and its count of restarts."""
         with self._lock:
             if not self._deployment.alive:
                 log.warning("The commutator server has ended, and is started again.")
@@ -67,7 +67,7 @@ class _Handler(ModelHandler):  # type: ignore[misc]
         return self._batch_sizes
 
     def validate_inference_args(self, inference_args: dict[str, Any] | None) -> None:
-        """They are the options of each request, which the server checks."""
+        """Accepts any arguments, because they are the options of each request and the server checks those."""
 
     def run_inference(
         self, batch: Sequence[Any], model: _Server, inference_args: dict[str, Any] | None = None

@@ -1,1 +1,1 @@
-"""Sizes pools of workers. A state machine with no I/O and no clock."""
+"""Sizes pools of workers. It is a state machine with no I/O and no clock."""

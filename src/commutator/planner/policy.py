@@ -1,6 +1,6 @@
-"""How many workers a pool needs: the rate of arrivals, over the rate that one worker carries within the goals.
+"""Sizes a pool by dividing the rate of arrivals by the rate that one worker carries within the latency goals.
 
-The second is learned from the latencies seen at each load, so no model or card has to be profiled. The count of
+The second rate is learned from the latencies seen at each load, so no model or GPU has to be profiled. The count of
 requests in flight would be a poor guide: it falls when workers are added, and a pool that followed it would swing.
 """
 
@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 TICK_S = 1.0
-# The share of each latency that should be within its goal at a worker's limit. Most of the time a pool is below that.
+# At a worker's limit, this share of latencies should meet their goal. Most of the time a pool is below that limit.
 _WITHIN = 0.86
-# Evidence is weighed once there is this much time, and this many latencies or else the longer time.
+# The planner learns once it has 40 latencies and 10 s of readings, or after 20 s with fewer latencies.
 _BATCH_S, _BATCH, _LONGEST_BATCH_S = 10.0, 40, 20.0
-# Latency turns up sharply near a worker's limit, so room in latency promises only this power of it in load.
+# Latency turns up sharply near a worker's limit, so spare load is taken to be spare latency to this power.
 _GAIN = 0.3
 _LEARNING = 0.3
 _MOST_LOSS = 1.3
-# Traffic that surprises the pool earns it spare workers: so many for each share of misses over the allowed one.
+# A pool that misses its goals more often than allowed gets spare workers, in proportion to the excess.
 _ALLOWED_MISSES, _SPARE, _MOST_SPARE, _MISSES_S = 0.065, 6.0, 0.3, 900.0
 # Arrivals are averaged over these two times. Their difference is the trend, which covers a worker's start.
 _FAST_S, _SLOW_S = 40.0, 120.0
@@ -43,20 +43,20 @@ class Size(NamedTuple):
 
 class Reading(NamedTuple):
     workers: int
-    # Since the last reading, from every frontend. None if others have traffic and this one cannot tell how much.
+    # This counts all frontends' requests since the last reading. It is None if the others' traffic cannot be told.
     arrivals: float | None
-    # In flight or waiting.
+    # This counts the requests that are in flight or waiting.
     requests: int
-    # Each latency since the last reading, over its goal. One list for each goal that this pool answers for.
+    # Each of the pool's goals has a list of the latencies since the last reading, divided by that goal.
     latencies: Sequence[Sequence[float]]
 
 
 class Planner:
     def __init__(self, size: Size) -> None:
         self._size = size
-        # None while there is nothing to go by.
+        # The desired size is None while there is nothing to go by.
         self.desired: int | None = None
-        # The requests a second that one worker carries.
+        # One worker carries this many requests a second.
         self.per_worker: float | None = None
         self._fast = self._slow = 0.0
         self._ticks = self._blind_ticks = 0
@@ -66,10 +66,10 @@ class Planner:
         self._batch: list[Reading] = []
 
     def update(self, now_s: float, reading: Reading) -> int | None:
-        """Call every TICK_S."""
+        """Takes one reading every TICK_S, and returns the number of workers that the pool should have."""
         self._blind_ticks = self._blind_ticks + 1 if reading.arrivals is None else 0
         if self._blind_ticks * TICK_S > _SETTLE_S:
-            # Those that see the traffic know better, and a stale figure would keep them from shrinking the pool.
+            # Frontends that see the traffic know better, and a stale figure would keep them from shrinking the pool.
             self.desired = None
             return None
         if self.desired is None:
@@ -117,7 +117,7 @@ class Planner:
         if took_s < (_BATCH_S if count >= _BATCH else _LONGEST_BATCH_S):
             return
         self._batch = []
-        # While a backlog drains or a new worker fills, latency tells of the load that was.
+        # While a backlog drains or a new worker fills, latency reflects an earlier load.
         settled = batch[0].workers == reading.workers and batch[0].requests <= 1.3 * reading.requests + 2
         if not (count and self._fast):
             return

@@ -1,4 +1,4 @@
-"""Where a process listens, which address it gives out, and whom it admits."""
+"""Decides where a process listens, which address it advertises, and whom it admits."""
 
 import ipaddress
 import os
@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 SECRET_VARIABLE = "COMMUTATOR_SECRET"
 _MIN_SECRET_LENGTH = 16
 _BACKLOG = 4096
-# Bridges for containers and virtual machines, which other machines cannot reach.
+# These are bridges for containers and virtual machines, which other machines cannot reach.
 _LOCAL_INTERFACES = ("docker", "br-", "virbr", "cni", "podman")
 
 
@@ -23,7 +23,7 @@ _LOCAL_INTERFACES = ("docker", "br-", "virbr", "cni", "podman")
 class Listening:
     host: str = LOOPBACK
     port: int = 0
-    # What callers dial.
+    # Callers dial this host.
     advertised_host: str = LOOPBACK
 
 
@@ -37,7 +37,7 @@ def cluster_secret(given: str | None = None) -> bytes | None:
 def plan_listening(
     host: str | None, port: int, advertised_host: str | None, servers: Servers | None, *, may_be_open: bool
 ) -> Listening:
-    """`servers` is the discovery service, if others will read our record. `may_be_open` allows a routable host."""
+    """Chooses a worker's addresses. `servers` is its discovery service, and `may_be_open` allows a routable host."""
     remote = [address for address in (servers.addresses if servers else ()) if not is_loopback(address[0])]
     if host is None:
         if remote or advertised_host:
@@ -66,7 +66,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _own_address(discovery: list[tuple[str, int]], *, ipv6: bool) -> str:
-    """The address that discovery would see us at, or else an interface's."""
+    """Finds the address from which this machine reaches discovery, or else the address of one of its interfaces."""
     candidates = []
     for host, port in discovery:
         with suppress(OSError):
@@ -91,7 +91,7 @@ def _own_address(discovery: list[tuple[str, int]], *, ipv6: bool) -> str:
 
 
 def listen(host: str, port: int, flags: str, *, shared: bool = False) -> socket.socket:
-    """`flags` are those to change if it fails."""
+    """Opens a listening socket. If that fails, the error tells the user to change `flags`."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
         listener = socket.create_server(
@@ -103,13 +103,13 @@ def listen(host: str, port: int, flags: str, *, shared: bool = False) -> socket.
             f"Cannot listen on {join_address(host, port)}: {os.strerror(number) if number > 0 else error}. "
             f"Choose another {flags}."
         ) from error
-    # Its sockets inherit this. asyncio's own loop would not set it on them, and a small write could then wait 40 ms.
+    # Accepted sockets inherit this. asyncio's own loop would not set it, and a small write could then wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def drop_when_stalled(sock: socket.socket, timeout_s: float) -> None:
-    """Have the kernel end a connection whose peer is unreachable or reads nothing. A listener's sockets inherit it."""
+    """Has the kernel end a connection whose peer is unreachable or reads nothing. Accepted sockets inherit this."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout_s * 1000))
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

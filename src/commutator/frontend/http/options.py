@@ -1,4 +1,4 @@
-"""The options of `in=http`. Apart from the server, so that a worker does not import that."""
+"""Holds the options of `in=http` apart from the server, so that a worker need not import uvicorn."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""`in=http`: runs the app on uvicorn."""
+"""Runs the HTTP app on uvicorn, for `in=http`."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ from commutator.runtime.stores.location import join_address
 log = logging.getLogger(__name__)
 
 STALLED_CLIENT_S = 60
-# Longer than clients and load balancers keep idle connections, so that they never reuse one as it closes.
+# This is longer than clients and load balancers keep idle connections, so that they never reuse one as it closes.
 _KEEP_ALIVE_S = 75
 _BACKLOG = 4096
 
@@ -29,25 +29,25 @@ _BACKLOG = 4096
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """Signals belong to whoever runs us."""
+        """Leaves signals to the program that runs this server."""
         yield
 
 
 class HttpServer:
-    """Making one takes the port and reads the certificate, so that a mistake is reported before a model loads."""
+    """Takes the port and reads the certificate when it is made, so that a mistake shows before a model loads."""
 
     def __init__(self, options: HttpInput, inherited: socket.socket | None = None) -> None:
         self._options = options
         if options.tls_certificate:
             _check_certificate(options.tls_certificate, options.tls_key)
-        # The spare ones are for the other processes.
+        # The spare listeners are for the other frontend processes.
         self._listener, *self.spare_listeners = [inherited] if inherited else _listeners(options)
         self.url = f"http{'s' if options.tls_certificate else ''}://{join_address(*self._listener.getsockname()[:2])}"
         if not (options.api_key or inherited or is_loopback(options.host)):
             log.warning("Anyone who can reach %s can use the models. Set COMMUTATOR_API_KEY to prevent that.", self.url)
 
     async def serve(self, monitor: Monitor, drain_s: float) -> None:
-        """Serve until cancelled, then give the requests in flight time to finish."""
+        """Serves until it is cancelled, and then gives the requests in flight time to finish."""
         app = App(monitor, self._options.api_key, self._options.dynamo_metrics)
         asgi_app: Any = app
         config = uvicorn.Config(
@@ -84,12 +84,12 @@ def _listeners(options: HttpInput) -> list[socket.socket]:
     flags = "--http-port or --http-host"
     listeners = [listen(options.host, options.port, flags)]
     if options.processes > 1:
-        # The first bind has shown that the port is free. One that shares would have joined another server in silence.
+        # The first bind has shown that the port is free. A shared bind would have silently joined another server.
         with listeners[0] as probe:
             port = probe.getsockname()[1]
         listeners = [listen(options.host, port, flags, shared=True) for _ in range(options.processes)]
     for listener in listeners:
-        # Frees a stalled client's place on a worker, at no cost for each token.
+        # This frees a stalled client's place on a worker, at no cost for each token.
         drop_when_stalled(listener, STALLED_CLIENT_S)
     return listeners
 
