@@ -7,6 +7,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from commutator.frontend.http.capacity import Capacity
+
 HEAD_TIMEOUT_S = 10.0
 MAX_HEAD_BYTES = 64 << 10
 SHORTCUT = "commutator.shortcut"
@@ -23,6 +25,10 @@ class Shortcut:
         self._transport = protocol.transport
         self._head: bytes | None = None
         self._unchunked = False
+
+    @property
+    def capacity(self) -> Capacity:
+        return self._protocol.capacity
 
     def whole_body(self) -> bytes | bytearray:
         """Returns the request's body if all of it has arrived, and otherwise nothing."""
@@ -101,12 +107,18 @@ class Protocol(HttpToolsProtocol):
     _head_bytes = 0
     _body_ended = False
 
+    def __init__(self, capacity: Capacity, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.capacity = capacity
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.capacity.add(transport)
         self._start_head()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_head()
+        self.capacity.remove(self.transport)
         super().connection_lost(exc)
         self.lost = True
         if self.on_lost:
@@ -158,6 +170,7 @@ class Protocol(HttpToolsProtocol):
         if self.parser.should_upgrade():
             return
         self._end_head()
+        self.capacity.idle.pop(self.transport, None)
         super().on_headers_complete()
         scope: Any = self.scope
         scope[SHORTCUT] = Shortcut(self, self.cycle)
@@ -166,6 +179,11 @@ class Protocol(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             self._body_ended = True
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not (self.pipeline or self.transport.is_closing()):
+            self.capacity.idle[self.transport] = None
+        super().on_response_complete()
 
     def _start_head(self) -> None:
         if self._head_deadline is None:

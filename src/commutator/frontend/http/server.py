@@ -6,11 +6,13 @@ import socket
 import ssl
 from collections.abc import Generator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import uvicorn
 
 from commutator.frontend.http.app import App
+from commutator.frontend.http.capacity import Capacity
 from commutator.frontend.http.connection import Protocol
 from commutator.frontend.http.options import HttpInput
 from commutator.frontend.monitoring.monitor import Monitor
@@ -50,9 +52,10 @@ class HttpServer:
         """Serves until it is cancelled, and then gives the requests in flight time to finish."""
         app = App(monitor, self._options.api_key, self._options.dynamo_metrics)
         asgi_app: Any = app
+        protocol: Any = partial(Protocol, Capacity())
         config = uvicorn.Config(
             asgi_app,
-            http=Protocol,
+            http=protocol,
             ws="none",
             lifespan="off",
             interface="asgi3",
