@@ -184,8 +184,8 @@ async def test_wire_frames(stack, tiny, caplog):
         await reader.read(1)
         await asyncio.sleep(0.001)
         writer.close()
-    await until(lambda: not activity.in_flight)
-    assert activity.outcomes["ok"] + activity.outcomes["cancelled"] > 0
+    await until(lambda: not activity.metrics.in_flight)
+    assert activity.metrics.outcomes["ok"] + activity.metrics.outcomes["cancelled"] > 0
     assert (await stack.chat(max_tokens=2)).usage.completion_tokens == 2
     assert not errors_in(caplog)
 

@@ -46,8 +46,8 @@ class Deployment:
 
     def engine_processes(self):
         if self.server:
-            return [psutil.Process(self.server.process.pid), *self.server.descendants()]
-        return self.command.descendants()
+            return [psutil.Process(self.server.process.pid), *self.server.descendants(0)]
+        return self.command.ready().descendants()
 
     def end(self):
         for command in (self.command, self.server):

@@ -252,7 +252,7 @@ def test_a_dead_engine_is_reported_and_comes_back(engine):
 
 
 def test_nothing_outlives_a_killed_command(engine):
-    processes = engine.command.descendants()
+    processes = engine.command.ready().descendants()
     engine.command.process.kill()
     wait_for(lambda: not any(map(is_running, processes)))
 

@@ -51,5 +51,5 @@ async def test_both_halves_meet_and_a_failed_transfer_is_tried_in_a_new_room(sta
         for one, other in zip(prefilled, decoded, strict=True):
             assert (one["input_ids"], one["bootstrap_room"]) == (other["input_ids"], other["bootstrap_room"])
             assert (other["bootstrap_host"], other["bootstrap_port"]) == ("127.0.0.1", BOOTSTRAP_PORT)
-        assert await stack.activities[workers[0]].probe(10) is None
+        assert await stack.activities[workers[0]].health.probe(10) is None
         assert len(decoded) == 2

@@ -2,18 +2,23 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+import re
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 
 import grpc
 import openai
 import pytest
 from aiohttp import web
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from commutator.engines.common.servers.process import free_port
-from commutator.engines.registry import prepare_engine
-from commutator.engines.vllm.messages import MESSAGES, SERVING, STOP
-from commutator.protocol.errors import SetupError
-from tests.support.engines import spec_for
+from commutator.engines.registry import load_engine, prepare_engine
+from commutator.engines.vllm import vllm_pb2 as pb
+from commutator.protocol.errors import Fault, RequestError, SetupError
+from commutator.protocol.messages import TextRequest
+from commutator.worker.kv_publisher import KvPublisher
+from tests.support.engines import outputs_of, request_for, spec_for
 from tests.support.waiting import until
 
 
@@ -22,6 +27,8 @@ def chunk(text, reason=None, **more):
     return f"data: {json.dumps({'choices': [choice], **more}, ensure_ascii=False)}\n\n".encode()
 
 
+# The server waits here until it may proceed.
+PAUSE = b"\0"
 GOOD = chunk("é") + chunk("b", "stop") + b"data: [DONE]\n\n"
 
 
@@ -32,10 +39,14 @@ class OpenAiServer:
         self.answer = GOOD
         self.bodies = []
         self.keys = set()
+        self.checks = 0
+        self.check_status = 200
+        self.proceed = asyncio.Event()
 
     async def models(self, request):
         self.keys.add(request.headers.get("authorization"))
-        return web.json_response({"data": [{"id": "theirs", "new": 1}, {"id": "other"}]})
+        self.checks += 1
+        return web.json_response({"data": [{"id": "theirs", "new": 1}, {"id": "other"}]}, status=self.check_status)
 
     async def generate(self, request):
         self.bodies.append(await request.json())
@@ -44,7 +55,7 @@ class OpenAiServer:
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for byte in self.answer:
-            await response.write(bytes([byte]))
+            await (self.proceed.wait() if byte == PAUSE[0] else response.write(bytes([byte])))
         return response
 
     @asynccontextmanager
@@ -99,7 +110,6 @@ async def test_streams_may_differ_in_form(stack, server, answer):
         (b'data: {"error": {"message": "too long", "code": 400}}\n\n', 400, "too long"),
         ((400, {"object": "error", "message": "bad option"}), 400, "bad option"),
         ((422, {"detail": [{"msg": "extra field"}]}), 400, "extra field"),
-        ((429, {"error": "busy"}), 429, "busy"),
         ((500, {"error": {"message": "kernel failed"}}), 500, "kernel failed"),
         ((200, {"choices": []}), 500, "choices"),
     ],
@@ -152,6 +162,81 @@ async def test_requests_avoid_a_server_that_is_down_and_return_with_it(stack, se
         await until(lambda: stack.catalog.workers_of("m") == 2)
 
 
+@asynccontextmanager
+async def attached(spec):
+    engine = load_engine(spec)
+    await engine.start()
+    watching = asyncio.create_task(engine.run(KvPublisher()))
+    try:
+        await asyncio.sleep(0)
+        yield engine, watching
+    finally:
+        watching.cancel()
+        await asyncio.gather(watching, return_exceptions=True)
+        await engine.close()
+
+
+ASKING = TextRequest("r", b"{}")
+
+
+def in_stream(**error):
+    return chunk("a") + f"data: {json.dumps({'error': {'message': 'busy', **error}})}\n\n".encode()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *((status, {"error": "busy"}) for status in (429, 502, 503, 504, 529)),
+        *(in_stream(code=code) for code in (429, 503, "503", "rate_limit_exceeded")),
+        in_stream(type="overloaded_error"),
+    ],
+)
+async def test_a_server_that_turns_a_request_away_is_overloaded_and_not_lost(answer):
+    async with OpenAiServer().up() as server, attached(server.spec) as (engine, watching):
+        server.answer = answer
+        with pytest.raises(RequestError, match="busy") as caught:
+            await outputs_of(engine, ASKING)
+        assert (caught.value.fault, caught.value.code, watching.done()) == (Fault.OVERLOADED, None, False)
+
+
+async def test_overload_neither_quarantines_a_prompt_nor_counts_against_the_worker(stack, server):
+    (worker,) = stack.activities.values()
+    server.answer = (503, {"error": "busy"})
+    with pytest.raises(openai.RateLimitError):
+        await stack.chat()
+    assert (worker.metrics.outcomes["failed"], await worker.health.probe(60)) == (0, None)
+    server.answer = GOOD
+    assert await text(stack) == "éb"
+
+
+@pytest.mark.parametrize("status", [500, 502, 503])
+async def test_failed_health_checks_leave_an_open_stream_alone(stack, server, monkeypatch, status):
+    monkeypatch.setattr("commutator.engines.common.servers.server._PATIENCE_S", 300)
+    monkeypatch.setattr("commutator.engines.common.servers.server._CHECK_EVERY_S", 0.05)
+    server.answer = chunk("a") + PAUSE + chunk("b", "stop")
+    answer = asyncio.create_task(text(stack))
+    await until(lambda: server.bodies)
+    server.check_status, checks = status, server.checks
+    await until(lambda: server.checks > checks + 4 or answer.done())
+    server.check_status = 200
+    server.proceed.set()
+    assert await answer == "ab"
+
+
+@pytest.mark.parametrize(("status", "patience_s", "streaming"), [(502, 300, False), (503, 1, False), (502, 1, True)])
+async def test_a_server_behind_a_proxy_is_given_up_when_checks_keep_failing(monkeypatch, status, patience_s, streaming):
+    async with OpenAiServer().up() as server, attached(server.spec) as (engine, watching):
+        monkeypatch.setattr("commutator.engines.common.servers.server._PATIENCE_S", patience_s)
+        server.answer = chunk("a") + PAUSE
+        async with aclosing(engine.generate(ASKING)) as outputs:
+            if streaming:
+                await anext(outputs)
+            server.check_status = status
+            with pytest.raises(SetupError):
+                await watching
+        server.proceed.set()
+
+
 async def test_a_conversation_returns_to_the_server_that_has_seen_it(stack, server):
     async with OpenAiServer().up() as other:
         await stack.add_worker(other.spec)
@@ -172,7 +257,7 @@ async def test_a_model_must_be_one_that_the_server_has(monkeypatch):
 
 def message(name, **fields):
     # Three fields that no release has: a number, text and a message.
-    return MESSAGES[name](**fields).SerializeToString() + b"\xa0\x06\x01\xaa\x06\x01x\xb2\x06\x02\x08\x01"
+    return getattr(pb, name)(**fields).SerializeToString() + b"\xa0\x06\x01\xaa\x06\x01x\xb2\x06\x02\x08\x01"
 
 
 @asynccontextmanager
@@ -192,7 +277,7 @@ async def grpc_server(port, script, instance="first"):
     services = {
         "vllm.Inference": {"GenerateStream": grpc.unary_stream_rpc_method_handler(generate)},
         "vllm.Control": {"GetServerInfo": answering("ServerInfo", instance_id=instance, max_model_len=77)},
-        "grpc.health.v1.Health": {"Check": answering("Health", status=SERVING)},
+        "grpc.health.v1.Health": {"Check": answering("Health", status=pb.Health.SERVING)},
     }
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(*service) for service in services.items()])
     server.add_insecure_port(f"127.0.0.1:{port}")
@@ -204,7 +289,7 @@ async def grpc_server(port, script, instance="first"):
 
 
 async def test_grpc_skips_new_fields_survives_bad_messages_and_follows_a_restart(stack, tiny):
-    good = [message("GenerateResponse", outputs={"token_ids": b"ok", "finish_info": {"finish_reason": STOP}})]
+    good = [message("GenerateResponse", outputs={"token_ids": b"ok", "finish_info": {"finish_reason": pb.Finish.STOP}})]
     port = free_port()
     async with grpc_server(port, [good, [b"\xff\xff"], [grpc.StatusCode.INVALID_ARGUMENT], good]):
         await stack.add_worker(spec_for("grpc", tiny, target=f"grpc://127.0.0.1:{port}"))
@@ -219,6 +304,37 @@ async def test_grpc_skips_new_fields_survives_bad_messages_and_follows_a_restart
     async with grpc_server(port, [good, good], "second"):
         await until(lambda: stack.catalog.models)
         assert await text(stack) == "ok"
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE])
+@pytest.mark.parametrize("before", [[], [message("GenerateResponse", outputs={"token_ids": [1]})]])
+async def test_a_grpc_server_that_turns_a_request_away_is_overloaded(tiny, code, before):
+    port = free_port()
+    spec = spec_for("grpc", tiny, target=f"grpc://127.0.0.1:{port}")
+    async with grpc_server(port, [[*before, code]]), attached(spec) as (engine, _):
+        with pytest.raises(RequestError, match="own words") as caught:
+            await outputs_of(engine, request_for([1], 4))
+    assert (caught.value.fault, caught.value.code) == (Fault.OVERLOADED, None)
+
+
+def test_the_grpc_stubs_were_generated_from_the_proto_file():
+    source = (Path(__file__).parents[2] / "proto" / "vllm.proto").read_text()
+    written = {
+        name: [line.strip() for line in body.splitlines() if line.endswith(";")]
+        for name, body in re.findall(r"^message (\w+) \{(.*?)^\}", source, re.MULTILINE | re.DOTALL)
+    }
+
+    def declaration(field):
+        kind = field.type_name.rpartition(".")[2] or field.Type.Name(field.type).removeprefix("TYPE_").lower()
+        label = field.Label.Name(field.label).removeprefix("LABEL_").lower()
+        return f"{label} {kind} {field.name} = {field.number}{' [packed = true]' * field.options.packed};"
+
+    generated = {
+        one.name: [f"{value.name} = {value.number};" for enum in one.enum_type for value in enum.value]
+        + list(map(declaration, one.field))
+        for one in FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb).message_type
+    }
+    assert generated == written
 
 
 async def test_embeddings_are_passed_on(stack, server):

@@ -61,7 +61,7 @@ async def test_each_layout_answers_as_transformers_does(hearing, seeing, kind, l
         assert [await answer(stack, *question) for question in questions] == expected
         assert await asyncio.gather(*(answer(stack, *question) for question in questions)) == expected
         assert activities[-1].encoder.encoded == 2
-        assert (activities[0].prompt_tokens["transfer"] > 0) == ("prefill" in layout)
+        assert (activities[0].metrics.prompt_tokens["transfer"] > 0) == ("prefill" in layout)
         await until(lambda: not activities[-1].encoder._offers._open)
 
 

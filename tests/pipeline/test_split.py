@@ -28,7 +28,7 @@ class Worker:
         self, spec = cls(), spec_for(kind, model, "--kv-cache-blocks", BLOCKS, role=role, **fields)
         self.task = await stack.add_worker(spec, timeouts=Timeouts(drain_s=0))
         self.activity = stack.activities[self.task]
-        self.engine, self.counts = self.activity.engine, self.activity.prompt_tokens
+        self.engine, self.counts = self.activity.engine, self.activity.metrics.prompt_tokens
         return self
 
     async def stop(self):
@@ -39,7 +39,9 @@ class Worker:
     def idle(self):
         offers = self.engine._offers
         return (
-            self.engine.scheduler.pool.free == BLOCKS and not self.activity.in_flight and not (offers and offers._open)
+            self.engine.scheduler.pool.free == BLOCKS
+            and not self.activity.metrics.in_flight
+            and not (offers and offers._open)
         )
 
 
@@ -159,7 +161,7 @@ async def test_blocks_that_nobody_claims_expire_and_the_decode_worker_prefills(m
 async def test_an_answer_that_moves_is_prefilled_again_with_its_tokens(model):
     async with split_stack(model, kind="sim") as stack:
         client = asyncio.create_task(complete(stack, max_tokens=60))
-        await until(lambda: stack.decode.activity.tokens > 25)
+        await until(lambda: stack.decode.activity.metrics.tokens > 25)
         await stack.decode.stop()
         spare = await Worker.join(stack, model, "decode", "sim")
         assert await client == await complete(stack, max_tokens=60)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 
 import grpc
 import pytest
@@ -10,8 +10,12 @@ from aetcd import rpc
 
 from commutator.protocol.errors import SetupError
 from commutator.runtime.discovery import make_store
+from commutator.runtime.stores import blobs
+from commutator.runtime.stores.etcd import EtcdSession
+from commutator.runtime.stores.jetstream import JetStreamSession
 from commutator.runtime.stores.location import Tls, locate
 from tests.support.servers import SERVERS, Etcd, Nats, free_port, write_certificates
+from tests.support.waiting import until
 
 both = pytest.mark.parametrize("kind", SERVERS)
 
@@ -74,6 +78,81 @@ async def test_changes_made_during_an_outage_arrive_after_it(tmp_path, kind, wip
             )
             assert await reaches(watch, {"kept": b"old", "changed": b"new", "added": b"new"})
             assert await reader.get_blob("ab") == b"blob"
+
+
+@both
+async def test_one_of_many_workers_uploads_a_blob_and_one_does_after_a_wipe(tmp_path, monkeypatch, kind):
+    session, uploads = EtcdSession if kind == "etcd" else JetStreamSession, []
+    put_chunk = session.put_chunk
+
+    async def counted(self, key, content):
+        await put_chunk(self, key, content)
+        uploads.append(key)
+
+    monkeypatch.setattr(session, "put_chunk", counted)
+    for module in ("etcd", "jetstream"):
+        monkeypatch.setattr(f"commutator.runtime.stores.{module}.LEASE_S", 60)
+    content = bytes(2 << 20)
+    with SERVERS[kind](tmp_path / "server") as server:
+        async with AsyncExitStack() as exits:
+            workers = [await exits.enter_async_context(opened(server.url)) for _ in range(6)]
+            await asyncio.gather(*(worker.put_blob("ab", content) for worker in workers))
+            assert len(uploads) == len(set(uploads)) == 5
+            server.stop(wipe=True)
+            await until(lambda: not any(worker._session for worker in workers))
+            await asyncio.to_thread(server.start)
+            await until(lambda: all(worker._session for worker in workers))
+            assert (len(uploads), await workers[0].get_blob("ab")) == (10, content)
+
+
+@both
+async def test_a_worker_deletes_the_blobs_that_no_record_names(tmp_path, monkeypatch, kind):
+    for name in ("remote._FIRST_SWEEP_S", "remote._SWEEP_EVERY_S", "blobs._GRACE_S"):
+        monkeypatch.setattr(f"commutator.runtime.stores.{name}", 0.05)
+    with SERVERS[kind](tmp_path) as server:
+        async with opened(server.url) as other, opened(server.url) as worker:
+            await other.put("record", b'{"files": {"tokenizer.json": "aa"}}')
+            async with other.holding({"aa": b"named", "bb": b"unnamed"}):
+                pass
+            await worker.put_blob("cc", b"held")
+            while await worker._there(worker._session.get_chunk("bb/0")):
+                await asyncio.sleep(0.05)
+            assert [await worker.get_blob(digest) for digest in ("aa", "bb", "cc")] == [b"named", None, b"held"]
+
+
+@both
+@pytest.mark.parametrize("arrival", ["saw the count", "uploads during the wait", "uploads during the deletion"])
+async def test_a_sweep_spares_a_blob_that_a_worker_of_the_first_release_starts_on(tmp_path, monkeypatch, kind, arrival):
+    """Such a worker takes no lock. It uploads if it sees no count, puts its record, and never looks again."""
+    monkeypatch.setattr(blobs, "_GRACE_S", 0)
+    monkeypatch.setattr(blobs, "_LOOKS", 2)
+
+    async def scenario(session):
+        async def upload():
+            await session.put_chunk("ab/0", b"blob")
+            await session.put_chunk("ab/count", b"1")
+
+        async def delete_chunk(key, revision, delete=session.delete_chunk):
+            if key == "ab/0" and arrival == "uploads during the deletion":
+                await upload()
+            await delete(key, revision)
+            deleted.append(key)
+            if key == "ab/count" and arrival == "saw the count":
+                await session.put("record", b"ab")
+            elif key == "ab/count" and arrival == "uploads during the wait":
+                await upload()
+
+        session.delete_chunk = delete_chunk
+        await upload()
+        await blobs.sweep(session, ())
+
+    deleted = []
+    for module in ("etcd", "jetstream"):
+        monkeypatch.setattr(f"commutator.runtime.stores.{module}.LEASE_S", 60)
+    with SERVERS[kind](tmp_path) as server:
+        async with opened(server.url) as store:
+            await store._there(scenario(store._session))
+            assert (deleted[0], await store.get_blob("ab")) == ("ab/count", b"blob")
 
 
 @both

@@ -59,6 +59,16 @@ async def test_watch_sees_puts_changes_deletes_and_a_closed_lease(stores):
         assert await anext(watch) == {}
 
 
+@pytest.mark.parametrize("stores", ["memory", "file"], indirect=True)
+async def test_a_blob_goes_with_the_last_model_that_holds_it(stores):
+    writer, reader = stores
+    async with writer.holding({"ab": b"blob"}):
+        async with writer.holding({"ab": b"blob"}):
+            pass
+        assert await reader.get_blob("ab") == b"blob"
+    assert await reader.get_blob("ab") is None
+
+
 async def test_blobs_larger_than_a_message_arrive_whole_and_are_unlisted(stores):
     writer, reader = stores
     content = os.urandom(3 << 20)

@@ -62,14 +62,17 @@ class Command:
         health = self.client._client.get(self.url.removesuffix("v1") + "health").json()
         return sum(model["workers"] for model in health["models"].values())
 
-    def descendants(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+    def descendants(self, at_least=1):
+        """A claim about all of them would hold for none, so by default there must be one."""
+        found = psutil.Process(self.process.pid).children(recursive=True)
+        assert len(found) >= at_least, self.log
+        return found
 
     def end(self):
         if self._client:
             self._client.close()
         with suppress(psutil.NoSuchProcess):
-            for process in self.descendants() if self.process.poll() is None else ():
+            for process in self.descendants(0) if self.process.poll() is None else ():
                 process.kill()
         self.process.kill()
         self.process.wait()

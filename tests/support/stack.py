@@ -17,8 +17,7 @@ from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.memory import MemoryStore
-from commutator.worker.activity import Activity
-from commutator.worker.worker import Timeouts, serve_engine
+from commutator.worker.worker import EngineWorker, Timeouts
 from tests.support.waiting import running, until
 
 ENDPOINT = Endpoint("test", "backend", "generate")
@@ -40,7 +39,7 @@ class Stack:
     async def add_worker(self, spec, engine=None, timeouts=None):
         """Returns its task: cancel that to stop it."""
         engine = engine or load_engine(spec)
-        activity = Activity(engine, spec, encoder=load_encoder(spec))
+        activity = EngineWorker(engine, spec, encoder=load_encoder(spec))
 
         def count():
             return self.catalog.workers_and_helpers_of(spec.model_name)
@@ -49,7 +48,7 @@ class Stack:
 
         async def work():
             async with Runtime(MemoryStore(beside=self.store)) as runtime:
-                await serve_engine(runtime, ENDPOINT, activity, timeouts or Timeouts(), lambda: None)
+                await activity.serve(runtime, ENDPOINT, timeouts or Timeouts())
 
         task = asyncio.create_task(work())
         self.activities[task] = activity

@@ -68,7 +68,7 @@ def test_a_failed_start_raises_the_root_cause(tmp_path):
 def test_it_ends_with_a_program_that_is_killed(tmp_path, environment):
     code = f"import commutator, time\nwith commutator.Deployment(*{ECHO!r}): time.sleep(100)"
     program = Command(["-c", code], tmp_path / "log", environment, program=sys.executable).ready()
-    started = program.descendants()
+    started = program.descendants(at_least=2)
     program.process.kill()
     program.process.wait()
     wait_for(lambda: not running(started))

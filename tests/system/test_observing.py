@@ -125,9 +125,9 @@ def test_status_shows_private_workers_and_what_is_wrong(start, run, tiny):
     start("run", "in=dyn://n.prefill.e", "out=sim", tiny.folder, "--disaggregation-mode", "prefill").ready()
     psutil.Process(int(re.search(r"Worker 0 is up, with pid (\d+)", server.log)[1])).suspend()
     ill = run("status", "--json")
-    frozen, lonely, silent = (model["problems"] for model in json.loads(ill.stdout)["models"])
+    frozen, lonely, echoing = (model["problems"] for model in json.loads(ill.stdout)["models"])
     assert ill.returncode == 1
-    assert ("frozen" in frozen[0], "only prefill" in lonely[0], "sends no KV events" in silent[0]) == (True,) * 3
+    assert ("frozen" in frozen[0], "only prefill" in lonely[0], echoing) == (True, True, [])
 
     watching = start("status", "--watch", "--json", "--namespace", "n")
     wait_for(lambda: watching.log.count("only prefill") >= 2)

@@ -32,7 +32,7 @@ def test_workers_follow_the_load_down_to_none_and_no_request_fails(start, tiny):
     # A trickle, so that requests are in flight while a worker drains.
     wait_for(lambda: ask() != expected or "Scaling to 1 workers" in server.log, 200)
     assert ask() == expected
-    wait_for(lambda: not server.descendants(), 120)
+    wait_for(lambda: not server.descendants(0), 120)
     assert (server.models(), server.workers()) == (["tiny"], 0)
     assert ask() == expected
     assert [line.partition("Scaling to ")[2][0] for line in server.log.splitlines() if "Scaling" in line] == list(

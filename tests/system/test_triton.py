@@ -98,7 +98,7 @@ async def test_split_equals_unsplit(model):
         decode = stack.activities[await stack.add_worker(fused(model, role="decode"))]
         unsplit = await answer("a")
         await stack.add_worker(fused(model, role="prefill"))
-        assert (await answer("b"), decode.prompt_tokens["transfer"]) == (unsplit, 24)
+        assert (await answer("b"), decode.metrics.prompt_tokens["transfer"]) == (unsplit, 24)
 
 
 def test_the_check_at_start_passes_right_kernels_and_names_wrong_ones(model, monkeypatch):

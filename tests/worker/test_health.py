@@ -3,6 +3,7 @@ import asyncio
 import openai
 import pytest
 
+from commutator.protocol.engine import Capability
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import TokenOutput
 from commutator.worker.worker import Timeouts
@@ -64,8 +65,8 @@ async def test_a_run_of_failures_ends_a_worker_only_if_its_probe_fails_too(stack
 
 
 async def test_a_full_worker_refuses_at_once(stack, tiny, monkeypatch):
-    monkeypatch.setattr("commutator.worker.activity._ASSUMED_MAX_REQUESTS", 1)
-    monkeypatch.setattr("commutator.worker.activity.MAX_QUEUED_REQUESTS", 1)
+    monkeypatch.setattr("commutator.worker.handler._ASSUMED_MAX_REQUESTS", 1)
+    monkeypatch.setattr("commutator.worker.handler.MAX_QUEUED_REQUESTS", 1)
     engine = ScriptedEngine(b"a", ...)
     await stack.add_worker(spec_for("test", tiny), engine)
     streams = [await stack.chat(stream=True) for _ in range(2)]
@@ -74,3 +75,15 @@ async def test_a_full_worker_refuses_at_once(stack, tiny, monkeypatch):
     assert caught.value.response.headers["retry-after"] == "1"
     for stream in streams:
         await stream.close()
+
+
+@pytest.mark.parametrize("expected", [Capability.NONE, Capability.KV_EVENTS])
+async def test_only_an_engine_that_should_send_kv_events_can_lack_them(stack, tiny, monkeypatch, expected):
+    monkeypatch.setattr("commutator.worker.kv_publisher._EVENTS_DUE_S", -1)
+    engine = ScriptedEngine(b"a")
+    engine.capabilities = expected
+    worker = stack.activities[await stack.add_worker(spec_for("test", tiny), engine)]
+    await stack.chat(messages=[{"role": "user", "content": "a" * 64}])
+    (status,) = [status async for status in worker._status()]
+    assert status.cached_blocks > 0
+    assert status.lacks_kv_events == bool(expected)

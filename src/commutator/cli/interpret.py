@@ -16,6 +16,7 @@ from commutator.frontend.http.options import HttpInput
 from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.model.source import is_gguf
 from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
+from commutator.protocol.engine import Capability
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import Role
 from commutator.router.router import RouterMode
@@ -205,16 +206,16 @@ def _local_engine(
             f"out={name} cannot read a GGUF file. Use out=llamacpp or out=torch, or pass the model's folder."
         )
     _refuse_flags(flags, kind.unused_flags, f"with out={name}")
-    if kind.takes_text and name != "llamacpp":
+    if kind.takes_text:
         own = ("chat_template", "tool_call_parser", "reasoning_parser")
         _refuse_flags(flags, own, f"with out={name}, which renders and parses by itself")
     if name == "torch" and (flags.gpus_per_worker or 0) > 1:
         raise SetupError(f"The built-in engine cannot spread a model over several GPUs. {USE_VLLM}")
     role: Role = flags.disaggregation_mode or ("decode" if flags.prefill_workers else "aggregated")
-    if (role in ("prefill", "decode") or flags.prefill_workers) and not kind.splits:
-        raise SetupError(f"out={name} cannot split prefill from decode. These can: {_able('splits')}.")
-    if (role == "encode" or flags.encode_workers) and not kind.takes_embeddings:
-        raise SetupError(f"out={name} cannot work with an encode worker. These can: {_able('takes_embeddings')}.")
+    if (role in ("prefill", "decode") or flags.prefill_workers) and Capability.SPLIT not in kind.can:
+        raise SetupError(f"out={name} cannot split prefill from decode. These can: {_able(Capability.SPLIT)}.")
+    if (role == "encode" or flags.encode_workers) and Capability.MEDIA not in kind.can:
+        raise SetupError(f"out={name} cannot work with an encode worker. These can: {_able(Capability.MEDIA)}.")
     count = (flags.workers or len(urls) or 1) + (flags.prefill_workers or 0) + (flags.encode_workers or 0)
     if max(flags.worker_port or 0, flags.status_port or 0) + count > 65536:
         raise SetupError("Workers count up from --worker-port and --status-port, and would pass 65535.")
@@ -238,7 +239,8 @@ def _local_engine(
         gpus=flags.gpus_per_worker,
         arguments=arguments,
         role=role,
-        encodes=role == "encode" or (kind.takes_embeddings and not (flags.encode_workers or flags.disaggregation_mode)),
+        encodes=role == "encode"
+        or (Capability.MEDIA in kind.can and not (flags.encode_workers or flags.disaggregation_mode)),
     )
     return LocalEngine(
         spec=spec,
@@ -257,8 +259,8 @@ def _local_engine(
     )
 
 
-def _able(ability: str) -> str:
-    return ", ".join(name for name, kind in ENGINES.items() if getattr(kind, ability))
+def _able(ability: Capability) -> str:
+    return ", ".join(name for name, kind in ENGINES.items() if ability in kind.can)
 
 
 def _check_roles(config: LaunchConfig, flags: Namespace) -> None:

@@ -18,9 +18,8 @@ from commutator.runtime import address
 from commutator.runtime.discovery import new_id
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
-from commutator.worker.activity import Activity
 from commutator.worker.kv_publisher import KvPublisher
-from commutator.worker.worker import Timeouts, serve_engine
+from commutator.worker.worker import EngineWorker, Timeouts
 
 
 class Membership:
@@ -161,8 +160,7 @@ class Endpoint:
                 await asyncio.to_thread(spec.folder.check)
             engine = TokenFunctionEngine(handler, listed) if source else TextFunctionEngine(handler)
             engine.tasks = served or engine.tasks
-            activity = Activity(engine, spec, self.kv._publisher)
-            await serve_engine(runtime, self._name, activity, timeouts, lambda: None)
+            await EngineWorker(engine, spec, self.kv._publisher).serve(runtime, self._name, timeouts)
 
         return self._membership.serve_until_shutdown(serve)
 

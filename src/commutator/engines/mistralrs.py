@@ -178,11 +178,11 @@ def _as_choice(index: int, choice: Any) -> dict[str, Any]:
         "delta": {"content": delta.content, "reasoning_content": delta.reasoning_content, "tool_calls": calls},
         "finish_reason": choice.finish_reason,
     }
-    if chance := choice.logprobs:
-        top = [_as_chance(other.bytes or "", other.logprob) for other in chance.top_logprobs]
-        result["logprobs"] = {"content": [{**_as_chance(chance.token, chance.logprob), "top_logprobs": top}]}
+    if chosen := choice.logprobs:
+        top = [_as_logprob(other.bytes or "", other.logprob) for other in chosen.top_logprobs]
+        result["logprobs"] = {"content": [{**_as_logprob(chosen.token, chosen.logprob), "top_logprobs": top}]}
     return result
 
 
-def _as_chance(token: str, logprob: float) -> dict[str, Any]:
+def _as_logprob(token: str, logprob: float) -> dict[str, Any]:
     return {"token": token, "logprob": max(logprob, -9999.0), "bytes": list(token.encode())}

@@ -80,7 +80,7 @@ class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
 
     async def generate(self, request: TextRequest) -> AsyncGenerator[dict[str, Any], None]:
         finished = False
-        try:
+        async with self.watched():
             if request.task == "embeddings":
                 yield await self.http.call(ROUTES[request.task], dict[str, Any], self._body(request))
                 return
@@ -96,8 +96,6 @@ class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
                     yield {"choices": choices, "usage": chunk.get("usage")}
             if not finished:
                 raise cut_short()
-        except RequestError as error:
-            await self.fail(error)
 
     def _body(self, request: TextRequest) -> dict[str, Any]:
         """Some servers refuse a null or a field that they do not know."""

@@ -1,17 +1,19 @@
-"""The engines that `out=` can name."""
+"""Lists the engines that `out=` can name. To add one, write its module and give it an entry in ENGINES."""
 
 import importlib
 import importlib.util
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from commutator.engines.common.arguments import Style
+from commutator.engines.common.arguments import Arguments, Style
 from commutator.engines.common.encoding import NoEngine, prepare_encoding
 from commutator.engines.common.servers.process import find_program
-from commutator.engines.llamacpp import program as llamacpp
 from commutator.engines.spec import EngineSpec
-from commutator.protocol.engine import Engine
+from commutator.model.card import digest_of
+from commutator.model.weights import weights_digest
+from commutator.protocol.engine import Capability, Engine
 from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 
 
@@ -20,52 +22,76 @@ class EngineKind:
     """Functions are named as `module.function`, so that an engine's libraries load only where it runs."""
 
     load: str
-    # Runs once, before any worker starts: refuses what cannot work, and downloads what all workers need.
+    # This runs once, before any worker starts, to refuse what cannot work and to download what all workers need.
     # It returns the spec if it has something to add to it.
     prepare: str | None = None
-    # What follows its name in `out=`.
+    can: Capability = Capability.NONE
+    # This follows the engine's name in `out=`.
     target: Literal["", ":FILE", "://HOST:PORT"] = ""
-    # An extra, then the modules that show it is installed.
+    # The first name is an extra, and the others are the modules which show that it is installed.
     needs: tuple[str, ...] = ()
+    # An engine that is no Python package names its program, and says how to install it.
+    program: tuple[str, str] | None = None
     takes_text: bool = False
+    # The engine takes token ids if we can read the model's tokenizer, and text if we cannot.
+    falls_back_on_text: bool = False
     reads_gguf: bool = False
     # Another project's engine decides on its own context length, and may use several GPUs.
     foreign: bool = False
-    # It starts processes that only a supervisor can be sure to end.
+    # The engine starts processes that only a supervisor can be sure to end.
     forks: bool = False
-    # It can prefill and decode on separate workers.
-    splits: bool = False
-    takes_embeddings: bool = False
     style: Style = Style.PLAIN
     unused_flags: tuple[str, ...] = ("dtype",)
+    # With these engine arguments, the weights that run are not the ones in the model's files.
+    weight_flags: tuple[str, ...] = ()
 
 
+LLAMA_SERVER = (
+    "llama-server",
+    "Install llama.cpp, such as with `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`.",
+)
 _SET_WHERE_IT_RUNS = ("dtype", "context_length", "kv_cache_block_size", "workers", "gpus_per_worker")
 _GRPC = ("grpc", "grpc", "google.protobuf", "zmq")
+_SPLIT, _MEDIA, _KV_EVENTS = Capability.SPLIT, Capability.MEDIA, Capability.KV_EVENTS
+_WEIGHT_FLAGS = ("model|model-path", "revision", "quantization|q", "load-format")
 
 ENGINES = {
     "torch": EngineKind(
-        "torch.load.load", "torch.support.prepare", reads_gguf=True, splits=True, takes_embeddings=True, unused_flags=()
+        "torch.load.load",
+        "torch.support.prepare",
+        can=_SPLIT | _MEDIA | _KV_EVENTS,
+        reads_gguf=True,
+        unused_flags=(),
+        weight_flags=("quantization",),
     ),
     "vllm": EngineKind(
         "vllm.in_process.load",
+        can=_SPLIT | _MEDIA | _KV_EVENTS,
         needs=("vllm", "vllm"),
         foreign=True,
         forks=True,
-        splits=True,
-        takes_embeddings=True,
         style=Style.NEGATING,
         unused_flags=(),
+        weight_flags=_WEIGHT_FLAGS,
     ),
     "vllm-rs": EngineKind(
         "vllm.rust_frontend.load",
         "vllm.rust_frontend.prepare",
+        can=_KV_EVENTS,
         needs=_GRPC,
         foreign=True,
         style=Style.NEGATING,
         unused_flags=(),
+        weight_flags=_WEIGHT_FLAGS,
     ),
-    "sglang": EngineKind("sglang.load", needs=("sglang", "sglang", "zmq"), foreign=True, splits=True, unused_flags=()),
+    "sglang": EngineKind(
+        "sglang.load",
+        can=_SPLIT | _KV_EVENTS,
+        needs=("sglang", "sglang", "zmq"),
+        foreign=True,
+        unused_flags=(),
+        weight_flags=_WEIGHT_FLAGS,
+    ),
     "trtllm": EngineKind(
         "trtllm.load",
         "trtllm.prepare",
@@ -77,8 +103,9 @@ ENGINES = {
     "llamacpp": EngineKind(
         "llamacpp.launch.load",
         "llamacpp.launch.prepare",
-        # Its own `prepare` reads the vocabulary, and falls back on text if that cannot be done.
-        takes_text=True,
+        program=LLAMA_SERVER,
+        falls_back_on_text=True,
+        weight_flags=("model|m", "lora", "lora-scaled", "control-vector", "control-vector-scaled"),
         reads_gguf=True,
         foreign=True,
         style=Style.NEGATING,
@@ -96,7 +123,7 @@ ENGINES = {
     "http": EngineKind(
         "openai_server.attach",
         "openai_server.prepare",
-        "://HOST:PORT",
+        target="://HOST:PORT",
         takes_text=True,
         # Here MODEL is only a name, and llama-server names a model after its file.
         reads_gguf=True,
@@ -105,12 +132,13 @@ ENGINES = {
     "grpc": EngineKind(
         "vllm.grpc_server.attach",
         "vllm.grpc_server.prepare",
-        "://HOST:PORT",
+        can=_KV_EVENTS,
+        target="://HOST:PORT",
         needs=_GRPC,
         foreign=True,
         unused_flags=_SET_WHERE_IT_RUNS,
     ),
-    "sim": EngineKind("sim.load", splits=True, reads_gguf=True),
+    "sim": EngineKind("sim.load", can=_SPLIT | _KV_EVENTS, reads_gguf=True),
     "echo_core": EngineKind("echo.TokenEcho", reads_gguf=True),
     "echo_full": EngineKind("echo.TextEcho", takes_text=True, reads_gguf=True),
     "pytok": EngineKind("python.file.load_token_engine", target=":FILE", reads_gguf=True),
@@ -122,16 +150,16 @@ GGUF_FALLBACKS = ("llamacpp", "mistralrs")
 
 
 def is_installed(name: str) -> bool:
-    if name != "llamacpp":
-        return all(map(_has_module, ENGINES[name].needs[1:]))
+    kind = ENGINES[name]
     try:
-        return bool(find_program(llamacpp.PROGRAM, llamacpp.HOW_TO_INSTALL))
+        return bool(find_program(*kind.program)) if kind.program else all(map(_has_module, kind.needs[1:]))
     except SetupError:
         return False
 
 
 def how_to_install(name: str) -> str:
-    return llamacpp.HOW_TO_INSTALL if name == "llamacpp" else str(missing_extra(f"out={name}", ENGINES[name].needs[0]))
+    kind = ENGINES[name]
+    return kind.program[1] if kind.program else str(missing_extra(f"out={name}", kind.needs[0]))
 
 
 def prepare_engine(spec: EngineSpec) -> EngineSpec:
@@ -141,7 +169,7 @@ def prepare_engine(spec: EngineSpec) -> EngineSpec:
     if spec.kind == "torch" and spec.model.gguf and not spec.folder.has_tokenizer:
         raise CannotRun(spec.model.name, "its kind of tokenizer is not known here", gguf=True)
     # A server that already runs can say which model it has.
-    if not kind.takes_text and (spec.source or kind.target != "://HOST:PORT"):
+    if not (kind.takes_text or kind.falls_back_on_text) and (spec.source or kind.target != "://HOST:PORT"):
         spec.folder.check()
         if not kind.foreign:
             spec.folder.context_length(spec.context_length)
@@ -153,8 +181,25 @@ def prepare_engine(spec: EngineSpec) -> EngineSpec:
 
 
 def load_engine(spec: EngineSpec) -> Engine[Any, Any]:
-    engine: Engine[Any, Any] = NoEngine() if spec.role == "encode" else _call(ENGINES[spec.kind].load, spec)
+    kind = ENGINES[spec.kind]
+    engine: Engine[Any, Any] = NoEngine() if spec.role == "encode" else _call(kind.load, spec)
+    engine.capabilities = kind.can
     return engine
+
+
+def weights_of(spec: EngineSpec) -> str | None:
+    """Names the weights that a token engine runs, if they are known. It may have to read all of them.
+
+    The first word is a digest of the files. Any engine arguments that change the weights follow as a second digest.
+    """
+    kind = ENGINES.get(spec.kind, EngineKind(""))
+    # A server that already runs may have other weights than those beside our copy of its tokenizer.
+    if spec.source is None or kind.takes_text or kind.target == "://HOST:PORT":
+        return None
+    given = Arguments(spec.arguments)
+    changes = {flag: values for flag in kind.weight_flags if (values := given.values(flag))}
+    files = weights_digest(spec.source)
+    return f"{files} {digest_of(json.dumps(changes).encode())[:16]}" if files and changes else files
 
 
 def _default_name(spec: EngineSpec) -> str:

@@ -13,16 +13,18 @@ from contextlib import aclosing
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from commutator.engines.common.arguments import Arguments
 from commutator.engines.common.kv_feed import KvFeed
 from commutator.engines.common.resume import PromptEngine
+from commutator.engines.common.servers import with_secrets
 from commutator.engines.common.servers.http import DONE, HttpEngine, decode, error_from
 from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, free_port
-from commutator.engines.common.servers.server import cut_short
+from commutator.engines.common.servers.server import NotReady, cut_short
 from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import nucleus
-from commutator.protocol.engine import EngineLimits, KvSink
+from commutator.protocol.engine import Capability, EngineLimits, KvSink
 from commutator.protocol.errors import TRANSFER_FAILED, Fault, RequestError, engine_lost, invalid
 from commutator.protocol.messages import Handoff, Logprobs, TokenOutput, TokenRequest, unpack_tokens
 from commutator.runtime.network import is_loopback
@@ -44,6 +46,7 @@ class _ServerInfo(Struct):
     attn_dp_size: int | None = None
     incremental_streaming_output: bool = False
     kv_events_config: str | None = None
+    disable_radix_cache: bool = False
     dtype: str = ""
     kv_cache_dtype: str = ""
     disaggregation_mode: str | None = None
@@ -88,7 +91,8 @@ def load(spec: EngineSpec) -> "Sglang":
         "log-level-http": "warning",
         "kv-events-config": {"publisher": "zmq", "endpoint": f"ipc://{sockets.name}/kv"},
     }
-    environment, api_key = {}, given.value("api-key")
+    environment = {}
+    keys = {flag: key for flag in ("api-key", "admin-api-key", "ssl-keyfile-password") for key in given.take(flag)}
     if spec.role != "aggregated":
         defaults |= {"disaggregation-mode": spec.role, "disaggregation-bootstrap-port": free_port()}
         # Without the cache a decode worker is sent every block, also those that it had a moment ago.
@@ -97,11 +101,12 @@ def load(spec: EngineSpec) -> "Sglang":
     if spec.role == "prefill" and not given.has("host") and not is_loopback(spec.listening.host):
         # Its bootstrap server, which decode workers must reach, listens where its API does.
         defaults["host"] = spec.listening.advertised_host
-        defaults["api-key"] = api_key = api_key or secrets.token_hex(16)
+        keys.setdefault("api-key", secrets.token_hex(16))
         address = join_address(spec.listening.advertised_host, port)
-    command = [sys.executable, "-P", "-m", "sglang.launch_server", *given.over(defaults)]
-    process = ServerProcess("SGLang", command, environment)
-    return Sglang(f"http://{address}", process, api_key, sockets, spec.listening.advertised_host)
+    environment[with_secrets.VARIABLE] = json.dumps([f"--{flag}={key}" for flag, key in keys.items()])
+    command = [sys.executable, "-P", "-m", with_secrets.__name__, "sglang.launch_server", *given.over(defaults)]
+    process = ServerProcess("SGLang", command, environment, keys.values())
+    return Sglang(f"http://{address}", process, keys.get("api-key"), sockets, spec.listening.advertised_host)
 
 
 class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
@@ -125,6 +130,8 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
     async def describe(self) -> EngineLimits:
         await self.http.check("/health")
         info = self._info = await self.http.call("/server_info", _ServerInfo)
+        if info.disable_radix_cache:
+            self.disabled |= Capability.KV_EVENTS
         if info.disaggregation_mode in ("prefill", "decode"):
             self.kv_layout = f"sglang {info.dtype} {info.kv_cache_dtype}"
             self.needs_prefill = info.disaggregation_mode == "decode"
@@ -144,16 +151,24 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
 
     async def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         self._feed.expect(request)
-        seen = 0
         if request.prefill_only:
             # Both sides must have the request before either starts on it, so the handoff comes first.
-            request.handoff = self._meeting_place(request)
+            request = replace(request, handoff=self._meeting_place(request))
             yield TokenOutput([], handoff=request.handoff)
-        try:
-            if self.kv_layout and not request.handoff:
-                # Only a probe comes alone. SGLang's own check knows how to make a token without a peer.
+        async with self.watched(), aclosing(self._outputs(request)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def _outputs(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
+        if self.kv_layout and not request.handoff:
+            # Only a probe comes alone. SGLang's own check knows how to make a token without a peer.
+            try:
                 await self.http.check("/health")
-                raise invalid("This SGLang is one half of a split, and cannot answer by itself.")
+            except NotReady as error:
+                raise RequestError(Fault.INTERNAL, error.message) from None
+            raise invalid("This SGLang is one half of a split, and cannot answer by itself.")
+        seen = 0
+        try:
             # SGLang aborts a request whose connection closes.
             async with aclosing(self.http.events("/generate", self.body(request))) as events:
                 async for event in events:
@@ -169,11 +184,11 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                     yield output
                     if output.finish_reason:
                         return
-            raise cut_short()
         except RequestError as error:
-            if self.needs_prefill and request.handoff and not seen and error.fault is Fault.INTERNAL:
+            if self.needs_prefill and not seen and error.fault is Fault.INTERNAL:
                 raise RequestError(Fault.UNAVAILABLE, error.message, code=TRANSFER_FAILED) from error
-            await self.fail(error)
+            raise
+        raise cut_short()
 
     def _meeting_place(self, request: TokenRequest) -> Handoff:
         ranks = self.limits.ranks

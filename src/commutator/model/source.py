@@ -51,13 +51,17 @@ class ModelSource:
         """The model and its revision, for an engine that downloads weights itself."""
         return (self.repository, Path(self.folder).name) if self.repository else (self.folder, None)
 
+    @property
+    def gguf_parts(self) -> list[Path]:
+        pattern = self.gguf and _PART.sub("-*-of-*", glob.escape(Path(self.gguf).name))
+        return sorted(Path(self.folder).glob(pattern)) if pattern else []
+
     def fingerprint(self) -> str:
-        """Tells one checkpoint from another by samples of its files, or by its commit if they are not here."""
+        """Samples the weights, or gives their commit if they are not here. It must stay as the first release has it."""
         folder, digest = Path(self.folder), hashlib.sha256()
-        paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-        if self.gguf:
-            # A GGUF shares its folder with other models.
-            paths = sorted(folder.glob(_PART.sub("-*-of-*", glob.escape(Path(self.gguf).name))))
+        paths = (
+            self.gguf_parts or sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+        )
         for path in paths:
             with path.open("rb") as file:
                 for place in range(_SAMPLES):

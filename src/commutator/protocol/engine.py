@@ -1,9 +1,10 @@
-"""The one shape that joins everything: a request goes in, outputs come out, closing the stream cancels it."""
+"""Defines the engine interface: a request goes in, outputs come out, and closing the stream cancels the request."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from enum import Flag, auto
 from typing import Any, Generic, Protocol, TypeVar
 
 from commutator.protocol.messages import Task, TextRequest, TokenOutput, TokenRequest
@@ -13,7 +14,7 @@ OutputT = TypeVar("OutputT")
 
 
 class KvSink(Protocol):
-    """Where an engine reports its KV cache, in the hashes of `commutator.protocol.hashing`.
+    """An engine reports its KV cache here, in the hashes of `commutator.protocol.hashing`.
 
     Until its first report, an engine is taken to hold what it was sent most recently.
     """
@@ -24,56 +25,69 @@ class KvSink(Protocol):
     def clear(self, rank: int = 0) -> None: ...
 
 
+class Capability(Flag):
+    NONE = 0
+    # The engine can prefill on one worker and decode on another.
+    SPLIT = auto()
+    # The engine takes the embeddings of images or audio from an encoder.
+    MEDIA = auto()
+    # The engine reports its cache, so something is wrong if it does not.
+    KV_EVENTS = auto()
+
+
 @dataclass(frozen=True)
 class EngineLimits:
-    """What the engine really runs with, once loaded. None leaves a value to the flags and the model's files."""
+    """Holds what a loaded engine really runs with. None leaves a value to the flags and the model's files."""
 
     context_length: int | None = None
     block_size: int | None = None
-    # How many requests each rank works on at once.
+    # `max_requests` and `cache_tokens` are for each rank.
     max_requests: int | None = None
     ranks: int = 1
-    # The size of each rank's KV cache.
     cache_tokens: int | None = None
 
 
 class Engine(ABC, Generic[RequestT, OutputT]):
     limits = EngineLimits()
     tasks: tuple[Task, ...] = ("chat", "completions")
-    # True for a server that someone else runs: when it dies, `start` is called again to wait for it.
+    # The registry declares what an engine can do, and copies it here. The user's arguments may disable some of it.
+    capabilities = disabled = Capability.NONE
+    # This is true of a server that someone else runs. When it dies, `start` is called again to wait for it.
     comes_back = False
-    takes_embeddings = False
-    # Set if it can give or take a handoff. It does so only with engines whose layout is the same.
+    # Two engines can hand each other KV if their layouts are equal and not None.
     kv_layout: str | None = None
-    # It cannot answer without a handoff.
+    # This is true of a decode engine that cannot answer without a handoff.
     needs_prefill = False
 
+    def can(self, capability: Capability) -> bool:
+        return capability in self.capabilities & ~self.disabled
+
     def used_blocks(self) -> tuple[int, int] | None:
-        """The KV blocks that requests hold now, and all there are, if the engine can tell."""
+        """Returns how many KV blocks requests hold now and how many there are, if the engine can tell."""
         return None
 
     async def start(self) -> None:
         """Returns when the engine can take requests, and `limits` holds."""
 
     async def stderr_tail(self) -> str:
-        """What a dead engine's own log says. It may take a moment, so it is asked after the requests have moved."""
+        """Returns the end of a dead engine's log. That takes a moment, so call it after the requests have moved."""
         return ""
 
     async def close(self) -> None:
-        """Called once, at the very end."""
+        """The worker calls this once, as it stops."""
 
     @abstractmethod
     def generate(self, request: RequestT) -> AsyncGenerator[OutputT, None]:
         """Raises RequestError to fail this request alone."""
 
     async def run(self, kv: KvSink) -> None:
-        """The engine's own work, until cancelled. An exception means that the engine is dead."""
+        """Does the engine's background work until cancelled. An exception means that the engine is dead."""
         await asyncio.Event().wait()
 
 
 class TokenEngine(Engine[TokenRequest, TokenOutput]):
-    """Sees token ids only. A stream that ends with no finish reason has stopped."""
+    """A token engine sees token ids only. A stream that ends with no finish reason has stopped."""
 
 
 class TextEngine(Engine[TextRequest, dict[str, Any]]):
-    """Does its own templating and tokenizing."""
+    """A text engine does its own templating and tokenizing."""

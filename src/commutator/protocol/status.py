@@ -1,4 +1,4 @@
-"""What a worker says of itself when it is asked."""
+"""Defines the answer that a worker gives to `commutator status`."""
 
 from msgspec import Struct
 
@@ -10,8 +10,8 @@ class WorkerStatus(Struct):
     requests: int
     outcomes: dict[str, int]
     cached_blocks: int
-    # None where the engine does not say.
+    # These two are None for an engine that does not report them.
     used_blocks: int | None
     total_blocks: int | None
-    # It has computed whole blocks, and has reported none.
+    # The engine is of a kind that sends KV events and has computed whole blocks, but no event has come.
     lacks_kv_events: bool

@@ -1,5 +1,6 @@
 """Who is alive and what they serve: instance records in a store."""
 
+import importlib
 import logging
 import secrets
 from collections.abc import AsyncGenerator
@@ -56,14 +57,9 @@ def static_id(endpoint: Endpoint) -> int:
 
 def make_store(location: str | None) -> Store:
     match locate(location):
-        case Servers(service="etcd") as servers:
-            from commutator.runtime.stores.etcd import EtcdSession
-
-            return RemoteStore(servers, EtcdSession)
         case Servers() as servers:
-            from commutator.runtime.stores.jetstream import JetStreamSession
-
-            return RemoteStore(servers, JetStreamSession)
+            module, _, name = servers.session.partition(".")
+            return RemoteStore(servers, getattr(importlib.import_module(f"commutator.runtime.stores.{module}"), name))
         case Path() as folder:
             return FileStore(folder)
         case None:

@@ -1,14 +1,18 @@
 """Numbers an engine's KV events and hands them to routers."""
 
 import secrets
+import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 
 from commutator.protocol.channel import Channel
-from commutator.protocol.messages import KvEvents
+from commutator.protocol.hashing import extend_block_hashes
+from commutator.protocol.messages import KvEvents, TextRequest, TokenRequest, pack_tokens
 
 # A router that falls this far behind is cut off, and starts again from a snapshot.
 _MAX_UNREAD_EVENTS = 1024
+_ASSUMED_CACHE_TOKENS = 1 << 19
+_EVENTS_DUE_S = 1.0
 
 
 class _Rank:
@@ -23,37 +27,57 @@ class _Rank:
 
 
 class KvPublisher:
-    """Keeps a copy of the cache's hashes, so that a router can join at any time."""
+    """Keeps a copy of the cache's hashes, so that a router can join at any time.
+
+    Until an engine first reports its cache, it is taken to hold the blocks of its most recent requests.
+    """
 
     def __init__(self, ranks: int = 1) -> None:
         self._ranks = [_Rank(rank) for rank in range(ranks)]
         self._subscribers: set[Channel[KvEvents]] = set()
         self.updates = 0
-        # Each rank's guessed blocks, least recently used first.
+        # Each rank's guessed blocks are kept with the least recently used first.
         self._guesses: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(ranks)]
+        self._block_size = self._capacity_blocks = 0
+        self._first_guess_s = float("inf")
 
     @property
-    def guessing(self) -> bool:
-        return not self.updates
+    def events_overdue(self) -> bool:
+        """Whether the engine finished a whole block a while ago, and has still reported none."""
+        return not self.updates and time.monotonic() - self._first_guess_s > _EVENTS_DUE_S
 
     @property
     def cached_blocks(self) -> int:
         return sum(len(state.hashes) for state in self._ranks)
 
     def update(self, stored: list[int], removed: list[int], rank: int = 0) -> None:
-        if self.guessing:
+        if not self.updates:
             for guessed_rank, guesses in enumerate(self._guesses):
                 if guesses:
                     self.clear(guessed_rank)
         self.updates += 1
         self._change(stored, removed, rank)
 
+    def start_guessing(self, block_size: int, cache_tokens: int | None) -> None:
+        self._block_size = block_size
+        self._capacity_blocks = (cache_tokens or _ASSUMED_CACHE_TOKENS) // block_size
+
+    def guess_from(self, request: TokenRequest | TextRequest, answer: list[int]) -> None:
+        if self.updates:
+            return
+        if isinstance(request, TextRequest):
+            self.guess(request.hashes, self._capacity_blocks)
+            return
+        tokens = request.prompt + request.generated + pack_tokens(answer)
+        if hashes := extend_block_hashes([], tokens, self._block_size, request.salt, request.media):
+            self.guess(hashes, self._capacity_blocks, request.rank)
+            self._first_guess_s = min(self._first_guess_s, time.monotonic())
+
     def guess(self, hashes: list[int], capacity_blocks: int, rank: int = 0) -> None:
-        """For an engine that reports nothing: it has just computed these blocks, and keeps the most recent ones."""
         guesses = self._guesses[rank]
         hashes = hashes[:capacity_blocks]
         stored = [block_hash for block_hash in hashes if block_hash not in guesses]
-        # Last block first, so that a prefix outlasts what follows it.
+        # The last block goes in first, so that a prefix outlasts what follows it.
         for block_hash in reversed(hashes):
             guesses[block_hash] = None
             guesses.move_to_end(block_hash)
@@ -73,7 +97,7 @@ class KvPublisher:
         self._publish(self._ranks[rank].snapshot())
 
     async def subscribe(self, _request: object = None) -> AsyncGenerator[KvEvents, None]:
-        """A snapshot of each rank, then every change."""
+        """Yields a snapshot of each rank, and then every change."""
         events: Channel[KvEvents] = Channel(_MAX_UNREAD_EVENTS + len(self._ranks))
         for state in self._ranks:
             events.put(state.snapshot())

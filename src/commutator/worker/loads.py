@@ -8,7 +8,7 @@ from commutator.protocol.messages import Reservation, Reserved
 
 class LoadBoard:
     def __init__(self) -> None:
-        # By router and rank.
+        # The keys are a router's id and a rank.
         self._reserved: dict[tuple[int, int], Reserved] = {}
         self._subscribers: dict[asyncio.Event, int] = {}
 
@@ -26,7 +26,7 @@ class LoadBoard:
             del self._reserved[reservation.router, reservation.rank]
 
     async def subscribe(self, router: int) -> AsyncGenerator[dict[int, Reserved], None]:
-        """The others' load on each rank that has any. Changes that come faster than they are read are merged."""
+        """Yields the load that other routers have on each rank. Changes that come faster than they are read merge."""
         changed = asyncio.Event()
         self._subscribers[changed] = router
         try:

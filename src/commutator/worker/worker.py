@@ -1,33 +1,41 @@
-"""Puts any engine on the network, with the card that frontends need to use it."""
+"""Puts any engine on the network, takes it off when it dies, and drains it when the worker stops."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from commutator.model.card import CARD_VERSION, MediaSpec, ModelCard, WorkerDetails, digest_of
-from commutator.protocol.engine import TextEngine
+from commutator.engines.spec import EngineSpec
+from commutator.model.card import WorkerDetails, digest_of
+from commutator.multimodal.encoder import Encoder
+from commutator.protocol.engine import Capability, Engine, TextEngine
 from commutator.protocol.errors import SetupError, engine_lost
 from commutator.protocol.messages import (
     ENCODE,
     GENERATE,
     KV_EVENTS,
     LOADS,
+    TEXT_BLOCK_SIZE,
     TOKENIZE,
     EncodeRequest,
     TextRequest,
     TokenizeRequest,
     TokenRequest,
 )
-from commutator.protocol.status import STATUS
+from commutator.protocol.status import STATUS, WorkerStatus
 from commutator.runtime.address import Endpoint
 from commutator.runtime.heartbeat import STUCK_S
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.server import Method
-from commutator.worker.activity import Activity
+from commutator.worker.details import describe
+from commutator.worker.handler import RequestHandler
+from commutator.worker.health import HealthCheck
+from commutator.worker.kv_publisher import KvPublisher
+from commutator.worker.loads import LoadBoard
+from commutator.worker.metrics import RequestMetrics
 from commutator.worker.tokenizing import tokenizing_with_code
 
 log = logging.getLogger(__name__)
@@ -41,101 +49,115 @@ class Timeouts:
     stuck_s: float = STUCK_S
 
 
-async def serve_engine(
-    runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
-) -> None:
-    """Serve until cancelled, then let the requests in flight finish. Raises the engine's error if it dies for good."""
-    try:
-        await activity.start()
-        while True:
-            try:
-                await _serve_one_life(runtime, endpoint, activity, timeouts, on_ready)
-            except SetupError as error:
-                if not activity.engine.comes_back:
-                    raise SetupError(f"{error} {await activity.engine.stderr_tail()}".strip()) from error
-                log.warning("%s\nThis worker takes no requests until the engine works again.", error)
-            await _wait_for_return(activity, timeouts.stuck_s)
-            log.info("The engine works again.")
-    finally:
-        if activity.encoder:
-            activity.encoder.close()
-        await activity.engine.close()
+class EngineWorker:
+    def __init__(
+        self, engine: Engine[Any, Any], spec: EngineSpec, kv: KvPublisher | None = None, encoder: Encoder | None = None
+    ) -> None:
+        self.engine = engine
+        self.spec = spec
+        self.encoder = encoder
+        self.kv = kv or KvPublisher()
+        self.metrics = RequestMetrics()
+        self.health = HealthCheck(engine, spec.model_name, encoder, self.metrics)
+        self.serving = False
+        self._given_kv = kv
 
-
-async def _wait_for_return(activity: Activity, stuck_s: float) -> None:
-    """An engine can pass its own health check and still fail every request."""
-    while True:
-        await asyncio.sleep(_RETRY_ENGINE_S)
-        await activity.start()
-        if await activity.probe(stuck_s) is None:
-            return
-
-
-async def _serve_one_life(
-    runtime: Runtime, endpoint: Endpoint, activity: Activity, timeouts: Timeouts, on_ready: Callable[[], object]
-) -> None:
-    details = await _publish_card(runtime, activity)
-    card, span = details.card, None if details.role == "aggregated" else details.role
-    methods = {
-        GENERATE: Method(activity.generate, TokenRequest if card.tokens else TextRequest, span=span),
-        STATUS: Method(activity.status),
-        KV_EVENTS: Method(activity.kv.subscribe, subscription=True),
-        LOADS: Method(activity.loads.subscribe, int, subscription=True),
-    }
-    if card.tokens and activity.spec.folder.tokenizer_is_code:
-        methods[TOKENIZE] = Method(await tokenizing_with_code(activity.spec), TokenizeRequest)
-    if activity.encoder:
-        methods[ENCODE] = Method(activity.encoder.encode, EncodeRequest)
-    instance = await runtime.serve(endpoint, methods, msgspec.to_builtins(details))
-    # Tasks of their own, because the engine must outlive a cancellation for the drain to finish.
-    life = [
-        asyncio.create_task(activity.engine.run(activity.kv)),
-        asyncio.create_task(activity.watch(timeouts.stuck_s)),
-    ]
-    for task in life:
-        # In the same frame as the dying engine's errors, or a frontend would send those requests straight back.
-        task.add_done_callback(lambda _: runtime.withdraw(instance))
-    try:
-        activity.serving = True
-        on_ready()
-        done, _ = await asyncio.wait(life, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        activity.serving = False
+    async def serve(
+        self, runtime: Runtime, endpoint: Endpoint, timeouts: Timeouts, on_ready: Callable[[], object] = lambda: None
+    ) -> None:
+        """Serves until cancelled, then lets the requests in flight finish. Raises if the engine dies for good."""
         try:
-            if any(task.done() for task in life):
-                await runtime.drain(instance, 0, engine_lost("The worker's engine died."))
-            else:
-                await runtime.drain(instance, timeouts.drain_s)
+            await self.engine.start()
+            while True:
+                try:
+                    details, blobs = await asyncio.to_thread(self._describe)
+                    async with runtime.store.holding(blobs):
+                        await self._serve_instance(runtime, endpoint, details, timeouts, on_ready)
+                except SetupError as error:
+                    if not self.engine.comes_back:
+                        raise SetupError(f"{error} {await self.engine.stderr_tail()}".strip()) from error
+                    log.warning("%s\nThis worker takes no requests until the engine works again.", error)
+                await self._wait_for_engine(timeouts.stuck_s)
+                log.info("The engine works again.")
         finally:
-            for task in life:
-                task.cancel()
+            if self.encoder:
+                self.encoder.close()
+            await self.engine.close()
 
+    @property
+    def _block_size(self) -> int:
+        if isinstance(self.engine, TextEngine):
+            return TEXT_BLOCK_SIZE
+        return self.engine.limits.block_size or self.spec.block_size
 
-async def _publish_card(runtime: Runtime, activity: Activity) -> WorkerDetails:
-    engine, spec, limits = activity.engine, activity.spec, activity.engine.limits
-    card = ModelCard(CARD_VERSION, spec.model_name, None, engine.tasks)
-    if isinstance(engine, TextEngine):
-        return WorkerDetails(card, spec.role, limits.ranks, limits.max_requests)
-    for content in spec.folder.files.values():
-        await runtime.store.put_blob(digest_of(content), content)
-    context_length = limits.context_length or spec.folder.context_length(spec.context_length)
-    tokens = spec.folder.token_spec(context_length, activity.block_size, spec.tool_parser, spec.reasoning_parser)
-    if spec.role == "prefill" and engine.kv_layout is None:
-        raise SetupError("With these arguments the engine cannot hand over KV, so it cannot be a prefill worker.")
-    family = spec.folder.family if engine.takes_embeddings else None
-    # KV or embeddings from other weights would give wrong answers, and no error.
-    weights = (
-        f"{spec.model_name} {await asyncio.to_thread(spec.model.fingerprint)}" if family or engine.kv_layout else ""
-    )
-    if family:
-        tokens = replace(tokens, media=MediaSpec(family.kind, spec.folder.media_placeholder, weights))
-    return WorkerDetails(
-        replace(card, tokens=tokens),
-        spec.role,
-        limits.ranks,
-        limits.max_requests,
-        kv_format=engine.kv_layout and f"{weights} {engine.kv_layout} in blocks of {activity.block_size}",
-        needs_prefill=engine.needs_prefill,
-        encoder=weights if activity.encoder else None,
-    )
+    def _describe(self) -> tuple[WorkerDetails, dict[str, bytes]]:
+        details = describe(self.engine, self.spec, self._block_size, encodes=self.encoder is not None)
+        files = self.spec.folder.files if details.card.tokens else {}
+        return details, {digest_of(content): content for content in files.values()}
+
+    async def _wait_for_engine(self, stuck_s: float) -> None:
+        while True:
+            await asyncio.sleep(_RETRY_ENGINE_S)
+            await self.engine.start()
+            # An engine can pass its own health check and still fail every request.
+            if await self.health.probe(stuck_s) is None:
+                return
+
+    async def _serve_instance(
+        self,
+        runtime: Runtime,
+        endpoint: Endpoint,
+        details: WorkerDetails,
+        timeouts: Timeouts,
+        on_ready: Callable[[], object],
+    ) -> None:
+        """An engine that has died and come back is a new instance, because its cache and its limits may differ."""
+        self.kv = self._given_kv or KvPublisher(details.ranks)
+        self.kv.start_guessing(self._block_size, self.engine.limits.cache_tokens)
+        instance = await runtime.serve(endpoint, await self._methods(details), msgspec.to_builtins(details))
+        # These are tasks of their own, because the engine must outlive a cancellation for the drain to finish.
+        tasks = [
+            asyncio.create_task(self.engine.run(self.kv)),
+            # An engine reports its cache after each step, so a long prefill is progress though it has no output yet.
+            asyncio.create_task(self.health.watch(lambda: self.metrics.outputs + self.kv.updates, timeouts.stuck_s)),
+        ]
+        for task in tasks:
+            # The withdrawal must share a frame with a dying engine's errors, or those requests would come back.
+            task.add_done_callback(lambda _: runtime.withdraw(instance))
+        try:
+            self.serving = True
+            on_ready()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            self.serving = False
+            try:
+                if any(task.done() for task in tasks):
+                    await runtime.drain(instance, 0, engine_lost("The worker's engine died."))
+                else:
+                    await runtime.drain(instance, timeouts.drain_s)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _methods(self, details: WorkerDetails) -> dict[str, Method]:
+        loads, span = LoadBoard(), None if details.role == "aggregated" else details.role
+        handler = RequestHandler(self.engine, self.metrics, loads, self.kv)
+        methods = {
+            GENERATE: Method(handler.generate, TokenRequest if details.card.tokens else TextRequest, span=span),
+            STATUS: Method(self._status),
+            KV_EVENTS: Method(self.kv.subscribe, subscription=True),
+            LOADS: Method(loads.subscribe, int, subscription=True),
+        }
+        if details.card.tokens and self.spec.folder.tokenizer_is_code:
+            methods[TOKENIZE] = Method(await tokenizing_with_code(self.spec), TokenizeRequest)
+        if self.encoder:
+            methods[ENCODE] = Method(self.encoder.encode, EncodeRequest)
+        return methods
+
+    async def _status(self, _request: object = None) -> AsyncGenerator[WorkerStatus, None]:
+        metrics, (used, total) = self.metrics, self.engine.used_blocks() or (None, None)
+        lacks_events = self.engine.can(Capability.KV_EVENTS) and self.kv.events_overdue
+        yield WorkerStatus(
+            self.spec.kind, metrics.in_flight, dict(metrics.outcomes), self.kv.cached_blocks, used, total, lacks_events
+        )

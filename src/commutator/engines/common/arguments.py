@@ -28,7 +28,7 @@ class Arguments:
     """Flags are named without their dashes, with `|` between the spellings of one."""
 
     def __init__(self, given: Sequence[str]) -> None:
-        self._given = given
+        self._given = list(given)
 
     def _places(self, names: str) -> list[int]:
         spellings = set(map(_normal, names.split("|")))
@@ -37,11 +37,32 @@ class Arguments:
     def has(self, names: str) -> bool:
         return bool(self._places(names))
 
+    def _spans(self, names: str) -> list[slice]:
+        """Returns where each use of a flag stands, together with its values."""
+        spans = []
+        for place in self._places(names):
+            end = place + (1 if "=" in self._given[place] else 2)
+            while end < len(self._given) and not self._given[end].startswith("-"):
+                end += 1
+            spans.append(slice(place, end))
+        return spans
+
+    def values(self, names: str) -> list[str]:
+        uses = (self._given[span] for span in self._spans(names))
+        return [value for flag, *rest in uses for value in (*flag.split("=", 1)[1:], *rest)]
+
     def value(self, names: str) -> str | None:
-        for place in reversed(self._places(names)):
-            _, equals, value = self._given[place].partition("=")
-            return value if equals else next(iter(self._given[place + 1 :]), None)
-        return None
+        return next(reversed(self.values(names)), None)
+
+    def take(self, names: str) -> list[str]:
+        """Removes a flag and returns its values. A secret must not reach a command line, which every user can read."""
+        values = self.values(names)
+        for span in reversed(self._spans(names)):
+            del self._given[span]
+        return values
+
+    def take_as_variable(self, names: str, variable: str) -> dict[str, str]:
+        return {variable: values[-1]} if (values := self.take(names)) else {}
 
     def number(self, names: str) -> int | None:
         value = self.value(names)

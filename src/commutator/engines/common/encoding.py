@@ -45,9 +45,7 @@ def load_encoder(spec: EngineSpec) -> Encoder | None:
 
 
 class NoEngine(TokenEngine):
-    """An encode worker's."""
-
-    takes_embeddings = True
+    """Stands in for the language model on a worker that only encodes."""
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         raise invalid("This worker only encodes media.")

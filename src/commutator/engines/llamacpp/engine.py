@@ -16,7 +16,7 @@ from commutator.engines.common.servers.server import cut_short
 from commutator.engines.llamacpp.lost_tokens import LostTokens
 from commutator.engines.llamacpp.schema import for_llamacpp
 from commutator.protocol.engine import EngineLimits
-from commutator.protocol.errors import RequestError, unsupported
+from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, pack_tokens, unpack_tokens
 
 _UNKNOWN = float("-inf")
@@ -33,10 +33,10 @@ class _Properties(Struct):
     total_slots: int = 1
 
 
-class _Chance(Struct):
+class _Logprob(Struct):
     id: int
     logprob: float | None = None
-    top_logprobs: list["_Chance"] = []
+    top_logprobs: list["_Logprob"] = []
 
 
 class _Progress(Struct):
@@ -49,7 +49,7 @@ class _Event(Struct):
     tokens_predicted: int = 0
     stop: bool = False
     stop_type: str = ""
-    completion_probabilities: list[_Chance] = []
+    completion_probabilities: list[_Logprob] = []
     prompt_progress: _Progress | None = None
     error: Any = None
 
@@ -93,7 +93,7 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
 
     async def _stream(self, request: TokenRequest, may_end: bool, is_last: bool) -> AsyncGenerator[TokenOutput, None]:
         counted = 0
-        try:
+        async with self.watched():
             async with aclosing(self.http.events("/completion", self._body(request, may_end))) as events:
                 async for message in events:
                     event = decode(message, _Event)
@@ -110,16 +110,14 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
                             yield TokenOutput(tokens, "length" if event.stop_type == "limit" else "stop")
                         return
             raise cut_short()
-        except RequestError as error:
-            await self.fail(error)
 
     def _as_output(self, event: _Event, missing: int, alternatives: int | None) -> TokenOutput:
         lost = self._lost.before(event.tokens[0], event.content, missing) if missing > 0 and event.tokens else []
         output = TokenOutput(lost + event.tokens)
         if alternatives is not None:
             output.logprobs = [Logprobs(_UNKNOWN, []) for _ in lost] + [
-                Logprobs(_logprob(chance), [(top.id, _logprob(top)) for top in chance.top_logprobs[:alternatives]])
-                for chance in event.completion_probabilities
+                Logprobs(_logprob(entry), [(top.id, _logprob(top)) for top in entry.top_logprobs[:alternatives]])
+                for entry in event.completion_probabilities
             ]
         return output
 
@@ -152,5 +150,5 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
         return body
 
 
-def _logprob(chance: _Chance) -> float:
-    return _UNKNOWN if chance.logprob is None else chance.logprob
+def _logprob(entry: _Logprob) -> float:
+    return _UNKNOWN if entry.logprob is None else entry.logprob

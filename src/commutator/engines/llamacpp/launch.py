@@ -8,8 +8,8 @@ from typing import Any
 from commutator.engines.common.arguments import Arguments
 from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
 from commutator.engines.llamacpp.engine import LlamaCpp
-from commutator.engines.llamacpp.program import HOW_TO_INSTALL, PROGRAM
 from commutator.engines.openai_server import OpenAiServer
+from commutator.engines.registry import LLAMA_SERVER
 from commutator.engines.spec import EngineSpec
 from commutator.model.gguf.folder import folder_for_gguf
 from commutator.protocol.engine import Engine
@@ -26,7 +26,7 @@ _CONTEXT_FLAG = "ctx-size|c"
 def prepare(spec: EngineSpec) -> None:
     if spec.model.gguf is None:
         raise SetupError("out=llamacpp needs a .gguf file. llama.cpp's convert_hf_to_gguf.py makes one from a folder.")
-    find_program(PROGRAM, HOW_TO_INSTALL)
+    find_program(*LLAMA_SERVER)
     folder_for_gguf(spec.model.gguf)
     longest = spec.folder.context_length(spec.context_length)
     if longest > _context(spec) and not Arguments(spec.arguments).has(_CONTEXT_FLAG):
@@ -57,9 +57,11 @@ def load(spec: EngineSpec) -> Engine[Any, Any]:
         "log-verbosity|verbosity|lv|verbose|v": 2,
     }
     # It lets any web page call it, so even on loopback it gets a key.
-    api_key = (given.value("api-key") or os.environ.get("LLAMA_API_KEY") or secrets.token_hex(16)).partition(",")[0]
-    command = [find_program(PROGRAM, HOW_TO_INSTALL), *given.over(defaults)]
-    process = ServerProcess(PROGRAM, command, {"LLAMA_API_KEY": os.environ.get("LLAMA_API_KEY", api_key)})
+    keys = ",".join(given.take("api-key")) or os.environ.get("LLAMA_API_KEY") or secrets.token_hex(16)
+    api_key = keys.partition(",")[0]
+    environment = {"LLAMA_API_KEY": keys, **given.take_as_variable("hf-token|hft", "HF_TOKEN")}
+    command = [find_program(*LLAMA_SERVER), *given.over(defaults)]
+    process = ServerProcess(LLAMA_SERVER[0], command, environment, keys.split(","))
     if spec.folder.has_tokenizer:
         return LlamaCpp(f"http://{address}", process, api_key, spec.folder.tokenizer, spec.context_length)
     return OpenAiServer(f"http://{address}", process, api_key)

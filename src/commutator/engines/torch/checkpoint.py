@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from commutator.engines.torch.weights import MXFP4, Checkpoint, Rows, Stored, from_mxfp4
+from commutator.model.weights import checkpoint_files
 from commutator.protocol.errors import SetupError
 
 _DTYPES = {
@@ -42,7 +43,7 @@ def plain_name(name: str) -> str:
 def open_folder(folder: Path) -> Checkpoint:
     checkpoint: Checkpoint = {}
     try:
-        for path in _files(folder):
+        for path in checkpoint_files(folder):
             checkpoint |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     except Exception as error:
         raise SetupError(f"Cannot load the weights in {folder}: {error}. Download them again.") from error
@@ -58,20 +59,6 @@ def _transpose(stored: Stored) -> Tensor:
     rows = stored.read(0, stored.rows)
     assert isinstance(rows, Tensor)
     return rows.T.contiguous()
-
-
-def _files(folder: Path) -> list[Path]:
-    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-        if (whole := folder / f"{stem}.{suffix}").exists():
-            return [whole]
-        if (index := folder / f"{stem}.{suffix}.index.json").exists():
-            named = sorted(folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values()))
-            # Some repositories keep an index of one format beside the files of the other.
-            if any(path.exists() for path in named):
-                return named
-        if parts := sorted(folder.glob(f"{stem}*.{suffix}")):
-            return parts
-    return []
 
 
 def _open_safetensors(path: Path) -> Checkpoint:

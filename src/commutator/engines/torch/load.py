@@ -65,7 +65,7 @@ def load(spec: EngineSpec) -> TokenEngine:
     limits = replace(limits, context_length=fit_context(spec, scheduler))
     model = _load_model(architecture, kernels, limits, scheduler.pool.size)
     log.info("Running %.0f MB of weights on the %s kernels.", architecture.weight_bytes / 1e6, kernels.name)
-    engine = BatchingEngine(
+    return BatchingEngine(
         scheduler,
         TorchRunner(model, Grammars(spec.folder)),
         context_length=limits.context_length,
@@ -73,8 +73,6 @@ def load(spec: EngineSpec) -> TokenEngine:
         listening=spec.listening,
         speculator=None if options.no_speculation else Speculator(),
     )
-    engine.takes_embeddings = True
-    return engine
 
 
 def _define(spec: EngineSpec) -> Any:

@@ -3,25 +3,35 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from commutator.engines.common.kv_feed import KvFeed
 from commutator.engines.common.resume import PromptEngine
 from commutator.engines.common.servers.process import ServerProcess
-from commutator.engines.common.servers.server import ServerEngine, cut_short, key_refused, unreadable, when_up
+from commutator.engines.common.servers.server import (
+    Overloaded,
+    ServerEngine,
+    Unreachable,
+    cut_short,
+    key_refused,
+    unreadable,
+    when_up,
+)
 from commutator.engines.spec import ENGINE_KEY_VARIABLE, EngineSpec
-from commutator.engines.vllm.messages import ABORTED, LENGTH, MESSAGES, SERVING
+from commutator.engines.vllm import vllm_pb2 as pb
 from commutator.engines.vllm.options import nucleus
 from commutator.model.source import ModelSource
 from commutator.protocol.engine import EngineLimits, KvSink
 from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost, invalid
 from commutator.protocol.messages import Logprobs, TokenOutput, TokenRequest, unpack_tokens
+
+M = TypeVar("M", bound=Message)
 
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -36,10 +46,10 @@ def prepare(spec: EngineSpec) -> EngineSpec:
     if spec.source:
         return spec
 
-    async def ask() -> Any:
+    async def ask() -> pb.ModelInfo:
         server = attach(spec)
         try:
-            return await when_up(server.name, lambda: server.ask("/vllm.Control/GetModelInfo", "ModelInfo"))
+            return await when_up(server.name, lambda: server.ask("/vllm.Control/GetModelInfo", pb.ModelInfo))
         finally:
             await server.close()
 
@@ -73,7 +83,7 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
         self._opened = self._opened or grpc.aio.insecure_channel(self._address, _CHANNEL_OPTIONS)
         return self._opened
 
-    async def ask(self, method: str, result: str) -> Any:
+    async def ask(self, method: str, result: type[M]) -> M:
         try:
             return _decode(result, await self._channel.unary_unary(method)(b"", metadata=self._metadata))
         except grpc.aio.AioRpcError as error:
@@ -81,7 +91,7 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
 
     async def describe(self) -> EngineLimits:
         await self._check_health()
-        info = await self.ask("/vllm.Control/GetServerInfo", "ServerInfo")
+        info = await self.ask("/vllm.Control/GetServerInfo", pb.ServerInfo)
         parallel = info.parallelism
         ranks = parallel.data_parallel_size_local or parallel.data_parallel_size or 1
         self._instance = info.instance_id
@@ -99,9 +109,9 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
             cache_tokens=info.total_kv_blocks * info.kv_block_size // ranks or None,
         )
 
-    async def _event_sources(self) -> Any:
+    async def _event_sources(self) -> Sequence[pb.KvEventSource]:
         try:
-            return (await self.ask("/vllm.Control/GetKvEventSources", "KvEventSources")).sources
+            return (await self.ask("/vllm.Control/GetKvEventSources", pb.KvEventSources)).sources
         except RequestError as error:
             if error.fault is not Fault.NOT_FOUND:
                 raise
@@ -109,12 +119,12 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
 
     async def check(self) -> None:
         await self._check_health()
-        if (await self.ask("/vllm.Control/GetServerInfo", "ServerInfo")).instance_id != self._instance:
-            raise engine_lost("Another engine has taken its place.")
+        if (await self.ask("/vllm.Control/GetServerInfo", pb.ServerInfo)).instance_id != self._instance:
+            raise SetupError(f"Another engine has taken the place of {self.name}.")
 
     async def _check_health(self) -> None:
         try:
-            if (await self.ask("/grpc.health.v1.Health/Check", "Health")).status != SERVING:
+            if (await self.ask("/grpc.health.v1.Health/Check", pb.Health)).status != pb.Health.SERVING:
                 raise engine_lost("It says that it is not serving.")
         except RequestError as error:
             if error.fault is not Fault.NOT_FOUND:
@@ -129,24 +139,27 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
         if self._first_rank is not None:
             metadata += (("x-data-parallel-rank", str(self._first_rank + request.rank)),)
         call = self._channel.unary_stream("/vllm.Inference/GenerateStream")(_encode(request), metadata=metadata)
-        first = True
-        try:
-            async for message in call:
-                output = _as_output(_decode("GenerateResponse", message).outputs, request.logprobs)
-                if first and request.json_schema and set(request.stopping.eos_token_ids) & set(output.token_ids[:1]):
-                    # No JSON is empty. This is how it answers a schema that it cannot compile.
-                    raise invalid("vLLM cannot enforce this JSON Schema. Its log has the cause.", "response_format")
-                first = first and not output.token_ids
-                yield output
-                if output.finish_reason:
-                    return
-            raise cut_short()
-        except grpc.aio.AioRpcError as error:
-            await self.fail(_meaning_of(error))
-        except RequestError as error:
-            await self.fail(error)
-        finally:
-            call.cancel()
+        first, ending_ids = True, set(request.stopping.eos_token_ids)
+        async with self.watched():
+            try:
+                async for message in call:
+                    self.count_message()
+                    output = _as_output(_decode(pb.GenerateResponse, message).outputs, request.logprobs)
+                    if first and request.json_schema and ending_ids.intersection(output.token_ids[:1]):
+                        # No JSON is empty. This is how vLLM answers a schema that it cannot compile.
+                        raise invalid("vLLM cannot enforce this JSON Schema. Its log has the cause.", "response_format")
+                    first = first and not output.token_ids
+                    yield output
+                    if output.finish_reason:
+                        return
+                raise cut_short()
+            except grpc.aio.AioRpcError as error:
+                # On a connection that still stands, UNAVAILABLE is the server's or a proxy's own answer.
+                if error.code().name == "UNAVAILABLE" and self._channel.get_state().name == "READY":
+                    raise Unreachable(f"The engine is unavailable: {error.details()}") from None
+                raise _meaning_of(error) from None
+            finally:
+                call.cancel()
 
     async def close(self) -> None:
         if self._opened:
@@ -156,7 +169,7 @@ class GrpcServer(ServerEngine[TokenRequest, TokenOutput], PromptEngine):
 
 def _encode(request: TokenRequest) -> bytes:
     sampling, stopping = request.sampling, request.stopping
-    message = MESSAGES["GenerateRequest"](
+    message = pb.GenerateRequest(
         # A resumed request may come back to a server that still knows its id.
         request_id=f"{request.id}-{secrets.token_hex(4)}",
         token_ids={"ids": unpack_tokens(request.prompt)},
@@ -188,23 +201,23 @@ def _encode(request: TokenRequest) -> bytes:
         },
         kv={"cache_salt": request.salt},
     )
-    return bytes(message.SerializeToString())
+    return message.SerializeToString()
 
 
-def _decode(name: str, message: bytes) -> Any:
+def _decode(kind: type[M], message: bytes) -> M:
     try:
-        return MESSAGES[name].FromString(message)
+        return kind.FromString(message)
     except DecodeError as error:
         raise unreadable(error) from None
 
 
-def _as_output(message: Any, alternatives: int | None) -> TokenOutput:
+def _as_output(message: pb.Output, alternatives: int | None) -> TokenOutput:
     output = TokenOutput(list(message.token_ids))
     finish = message.finish_info
-    if finish.finish_reason == ABORTED:
+    if finish.finish_reason == pb.Finish.ABORTED:
         raise engine_lost("vLLM gave the request up.")
     if finish.finish_reason:
-        output.finish_reason = "length" if finish.finish_reason == LENGTH else "stop"
+        output.finish_reason = "length" if finish.finish_reason == pb.Finish.LENGTH else "stop"
         output.cached_tokens = finish.num_cached_tokens
     if alternatives is not None:
         output.logprobs = [Logprobs(chosen, []) for chosen in message.logprobs]
@@ -220,7 +233,7 @@ def _meaning_of(error: Any) -> RequestError:
         case "INVALID_ARGUMENT" | "OUT_OF_RANGE":
             return invalid(details)
         case "RESOURCE_EXHAUSTED":
-            return RequestError(Fault.OVERLOADED, details)
+            return Overloaded(details)
         case "UNAVAILABLE" | "CANCELLED" | "ABORTED":
             return engine_lost(f"The connection to the engine failed: {details}.")
         case "UNIMPLEMENTED":

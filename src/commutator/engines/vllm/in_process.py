@@ -14,11 +14,11 @@ from commutator.engines.spec import EngineSpec
 from commutator.engines.vllm.options import (
     default_arguments,
     default_environment,
-    helper_arguments,
     nucleus,
     side_channel,
+    split_arguments,
 )
-from commutator.protocol.engine import EngineLimits, KvSink
+from commutator.protocol.engine import Capability, EngineLimits, KvSink
 from commutator.protocol.errors import Fault, RequestError, SetupError, engine_lost, invalid
 from commutator.protocol.messages import HOLD_S, Handoff, Logprobs, TokenOutput, TokenRequest, unpack_tokens
 
@@ -42,7 +42,7 @@ def load(spec: EngineSpec) -> "Vllm":
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.error = refuse
-    defaults = {"model": spec.model.hub_reference[0], **default_arguments(spec, given), **helper_arguments(spec)}
+    defaults = {"model": spec.model.hub_reference[0], **default_arguments(spec, given), **split_arguments(spec)}
     options = parser.parse_args(given.over(defaults))
     output = EngineOutput()
     try:
@@ -64,7 +64,10 @@ class Vllm(PromptEngine):
         self._routes_ranks = parallel.data_parallel_size > 1
         if config.model_config.runner_type == "pooling":
             self.tasks = ("embeddings",)
-        self.takes_embeddings = config.model_config.enable_prompt_embeds
+        if not config.model_config.enable_prompt_embeds:
+            self.disabled |= Capability.MEDIA
+        if not cache.enable_prefix_caching:
+            self.disabled |= Capability.KV_EVENTS
         if config.kv_transfer_config and config.kv_transfer_config.kv_connector:
             self.kv_layout = f"vllm {config.model_config.dtype} {cache.cache_dtype}"
         self.limits = EngineLimits(

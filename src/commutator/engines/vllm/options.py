@@ -28,7 +28,7 @@ def default_arguments(spec: EngineSpec, given: Arguments) -> dict[str, Any]:
     }
 
 
-def helper_arguments(spec: EngineSpec) -> dict[str, Any]:
+def split_arguments(spec: EngineSpec) -> dict[str, Any]:
     """For working with prefill and encode workers."""
     arguments: dict[str, Any] = {}
     if spec.folder.family:

@@ -62,7 +62,11 @@ def load(spec: EngineSpec) -> GrpcServer:
         "python": os.environ.get("VLLM_RS_PYTHON", sys.executable),
         **default_arguments(spec, given),
     }
-    command = [_program(), "serve", spec.model.hub_reference[0], *given.over(defaults)]
     environment = default_environment(given) | plugin_allowlist(os.environ)[0]
-    api_key = given.value("api-key") or os.environ.get("VLLM_API_KEY")
-    return GrpcServer(address, ServerProcess("vllm-rs", command, environment), api_key)
+    environment |= given.take_as_variable("hf-token", "HF_TOKEN")
+    keys = given.values("api-key") or [os.environ.get("VLLM_API_KEY", "")]
+    if len(keys) == 1:
+        # The variable holds only one key.
+        environment |= given.take_as_variable("api-key", "VLLM_API_KEY")
+    command = [_program(), "serve", spec.model.hub_reference[0], *given.over(defaults)]
+    return GrpcServer(address, ServerProcess("vllm-rs", command, environment, keys), keys[0])

@@ -2,18 +2,18 @@
 
 import asyncio
 import faulthandler
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from commutator.engines.common.encoding import load_encoder
-from commutator.engines.registry import load_engine
+from commutator.engines.registry import load_engine, weights_of
 from commutator.engines.spec import EngineSpec
 from commutator.launch.processes.lifecycle import Signals
 from commutator.runtime.address import Endpoint
 from commutator.runtime.network import Listening
 from commutator.runtime.runtime import Runtime
-from commutator.worker.activity import Activity
-from commutator.worker.worker import Timeouts, serve_engine
+from commutator.worker.worker import EngineWorker, Timeouts
 
 _REARM_S = 0.5
 
@@ -39,17 +39,19 @@ class WorkerProcess:
             from commutator.worker.status import StatusServer
 
             status = StatusServer(config.listening.host, config.status_port, lambda: signals.received is not None)
-        # First, because an engine sizes its cache by the memory that is left.
+        # The digest is remembered, so making it while the engine loads saves time when the worker describes itself.
+        threading.Thread(target=weights_of, args=(config.spec,), name="weights-digest", daemon=True).start()
+        # The encoder loads first, because an engine sizes its cache by the memory that is left.
         encoder = load_encoder(config.spec)
-        self._activity = Activity(load_engine(config.spec), config.spec, encoder=encoder)
+        self._worker = EngineWorker(load_engine(config.spec), config.spec, encoder=encoder)
         if status:
-            status.activity = self._activity
+            status.worker = self._worker
 
     async def serve(self, runtime: Runtime, on_ready: Callable[[], object]) -> None:
         config = self._config
         watchdog = asyncio.create_task(_exit_if_stuck(config.timeouts.stuck_s))
         try:
-            await serve_engine(runtime, config.endpoint, self._activity, config.timeouts, on_ready)
+            await self._worker.serve(runtime, config.endpoint, config.timeouts, on_ready)
         finally:
             watchdog.cancel()
 

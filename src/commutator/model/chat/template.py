@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, in a sandbox."""
 
 import json
+from collections.abc import MutableMapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,7 +10,6 @@ import jinja2.meta
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from commutator.protocol.errors import SetupError, invalid
@@ -36,11 +36,17 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # The general check is slow, and templates ask for `loop.first` at every message.
-        return (type(obj) is LoopContext and attr in _LOOP_POSITIONS) or super().is_safe_attribute(obj, attr, value)
+        # The check is slow and depends only on the type, and templates ask for `loop.first` at every message.
+        if (type(obj), attr) not in _SAFE_ATTRIBUTES and super().is_safe_attribute(obj, attr, value):
+            _SAFE_ATTRIBUTES.add((type(obj), attr))
+        return (type(obj), attr) in _SAFE_ATTRIBUTES
+
+    def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
+        # Every rendering copies the globals, which is slow for the default ChainMap.
+        return {**self.globals, **(d or {})}
 
 
-_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
+_SAFE_ATTRIBUTES: set[tuple[type, str]] = set()
 _ENVIRONMENT = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
@@ -52,21 +58,12 @@ class ChatTemplate:
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SetupError(f"The chat template has an error on line {error.lineno}: {error.message}") from error
-        self._template.globals = dict(self._template.globals)
         self.variables = jinja2.meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
-        self._defaults = {
-            **self._template.globals,
-            **special_tokens,
-            "tools": None,
-            "documents": None,
-            "add_generation_prompt": True,
-        }
+        self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
         try:
-            # As `render` does, less its slow copies of the globals.
-            known = {**self._defaults, **(variables or {}), "messages": messages}
-            return "".join(self._template.root_render_func(self._template.new_context(known, shared=True)))
+            return self._template.render({**self._defaults, **(variables or {}), "messages": messages})
         except Exception as error:
             # A template is a small program run on the caller's data, and any error in it is most likely that data's.
             raise invalid(f"The model's chat template refused these messages: {error}", "messages") from error

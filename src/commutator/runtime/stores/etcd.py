@@ -14,11 +14,12 @@ import grpc
 from aetcd import rpc
 
 from commutator.runtime.stores.location import Servers, join_address
-from commutator.runtime.stores.remote import CALL_TIMEOUT_S, LEASE_S, Session
+from commutator.runtime.stores.session import CALL_TIMEOUT_S, LEASE_S, Session
 
 _RECORDS = b"/commutator/records/"
 _AFTER_RECORDS = b"/commutator/records0"
 _CHUNKS = b"/commutator/blobs/"
+_AFTER_CHUNKS = b"/commutator/blobs0"
 _OPTIONS = (
     ("grpc.max_receive_message_length", 256 << 20),
     ("grpc.enable_http_proxy", 0),
@@ -57,8 +58,20 @@ class EtcdSession(Session):
     async def put(self, key: str, value: bytes) -> None:
         await self._call(self._keys.Put, rpc.PutRequest(key=_RECORDS + key.encode(), value=value, lease=self._lease))
 
+    async def lock(self, key: str) -> bool:
+        put = rpc.PutRequest(key=_RECORDS + key.encode(), lease=self._lease)
+        return await self._if_revision(put.key, 0, rpc.RequestOp(request_put=put))
+
     async def delete(self, key: str) -> None:
         await self._call(self._keys.DeleteRange, rpc.DeleteRangeRequest(key=_RECORDS + key.encode()))
+
+    async def records(self) -> dict[str, bytes]:
+        return (await self._list())[1]
+
+    async def _list(self) -> tuple[int, dict[str, bytes]]:
+        listing = await self._call(self._keys.Range, rpc.RangeRequest(key=_RECORDS, range_end=_AFTER_RECORDS))
+        records = {pair.key[len(_RECORDS) :].decode(errors="replace"): pair.value for pair in listing.kvs}
+        return listing.header.revision, records
 
     async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
         watch = rpc.WatchStub(self._channel).Watch(metadata=self._metadata)
@@ -71,11 +84,8 @@ class EtcdSession(Session):
                 if answer.canceled:
                     raise ConnectionError(answer.cancel_reason or "the watch was cancelled")
                 if answer.header.revision > listed_revision:
-                    listing = await self._call(
-                        self._keys.Range, rpc.RangeRequest(key=_RECORDS, range_end=_AFTER_RECORDS)
-                    )
-                    listed_revision = listing.header.revision
-                    report({pair.key[len(_RECORDS) :].decode(errors="replace"): pair.value for pair in listing.kvs})
+                    listed_revision, records = await self._list()
+                    report(records)
                     await asyncio.sleep(_RELIST_PAUSE_S)
         finally:
             watch.cancel()
@@ -86,6 +96,22 @@ class EtcdSession(Session):
     async def get_chunk(self, key: str) -> bytes | None:
         found = await self._call(self._keys.Range, rpc.RangeRequest(key=_CHUNKS + key.encode()))
         return bytes(found.kvs[0].value) if found.kvs else None
+
+    async def chunk_revisions(self) -> dict[str, int]:
+        found = await self._call(
+            self._keys.Range, rpc.RangeRequest(key=_CHUNKS, range_end=_AFTER_CHUNKS, keys_only=True)
+        )
+        return {pair.key[len(_CHUNKS) :].decode(errors="replace"): pair.mod_revision for pair in found.kvs}
+
+    async def delete_chunk(self, key: str, revision: int) -> None:
+        delete = rpc.DeleteRangeRequest(key=_CHUNKS + key.encode())
+        await self._if_revision(delete.key, revision, rpc.RequestOp(request_delete_range=delete))
+
+    async def _if_revision(self, key: bytes, revision: int, operation: Any) -> bool:
+        """A key that does not exist has revision 0."""
+        unchanged = rpc.Compare(key=key, target="MOD", result="EQUAL", mod_revision=revision)
+        answer = await self._call(self._keys.Txn, rpc.TxnRequest(compare=[unchanged], success=[operation]))
+        return bool(answer.succeeded)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -42,6 +42,7 @@ def default_directory() -> Path:
 
 class FileStore(Store):
     def __init__(self, directory: Path) -> None:
+        super().__init__()
         self._directory = directory
         self._files: dict[str, bytes] = {}
         self._lease: _Lease | None = None
@@ -59,7 +60,9 @@ class FileStore(Store):
         self._write(_RECORD + quote(key, safe=""), value)
 
     async def delete(self, key: str) -> None:
-        name = _RECORD + quote(key, safe="")
+        self._remove(_RECORD + quote(key, safe=""))
+
+    def _remove(self, name: str) -> None:
         if self._files.pop(name, None) is not None and self._lease:
             (self._lease.folder / name).unlink(missing_ok=True)
 
@@ -74,6 +77,9 @@ class FileStore(Store):
 
     async def put_blob(self, digest: str, content: bytes) -> None:
         self._write(_BLOB + quote(digest, safe=""), content)
+
+    def release_blob(self, digest: str) -> None:
+        self._remove(_BLOB + quote(digest, safe=""))
 
     async def get_blob(self, digest: str) -> bytes | None:
         for folder in self._live_leases():

@@ -11,15 +11,22 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from nats.aio.client import Client
-from nats.js.errors import BucketNotFoundError, KeyNotFoundError, ServiceUnavailableError
+from nats.js.errors import (
+    APIError,
+    BucketNotFoundError,
+    KeyNotFoundError,
+    KeyWrongLastSequenceError,
+    ServiceUnavailableError,
+)
 from nats.js.kv import KeyValue
 
 from commutator.runtime.stores.location import Servers, join_address
-from commutator.runtime.stores.remote import LEASE_S, Session
+from commutator.runtime.stores.session import CALL_TIMEOUT_S, LEASE_S, Session
 
 _RECORDS = "commutator-records"
 _CHUNKS = "commutator-blobs"
 _EXPIRY_CHECK_S = 0.5
+_WRONG_LAST_SEQUENCE = 10071
 
 
 def _bucket_key(key: str) -> str:
@@ -27,8 +34,19 @@ def _bucket_key(key: str) -> str:
     return urlsafe_b64encode(key.encode()).decode()
 
 
+async def _entries(bucket: KeyValue, *, meta_only: bool) -> dict[str, KeyValue.Entry]:
+    watcher = await bucket.watchall(meta_only=meta_only, inactive_threshold=LEASE_S)
+    try:
+        entries = {}
+        while entry := await watcher.updates(CALL_TIMEOUT_S):
+            entries[urlsafe_b64decode(entry.key).decode()] = entry
+        return {key: entry for key, entry in entries.items() if not entry.operation}
+    finally:
+        await watcher.stop()
+
+
 async def _give_up(error: Exception) -> None:
-    """Otherwise the client keeps dialling a server that refuses, and logs a traceback each time.
+    """Stops the client from dialling a server that refuses again and again, with a traceback each time.
 
     Other errors reach us through the call that fails.
     """
@@ -60,7 +78,7 @@ class JetStreamSession(Session):
             raise ConnectionError("JetStream is off or not ready. Start nats-server with -js") from None
 
     async def _bucket(self, name: str, ttl_s: float | None) -> KeyValue:
-        """One that exists is used as it is, so that an operator can make it with more replicas."""
+        """A bucket that exists is used as it is, so that an operator can make it with more replicas."""
         jetstream = self._client.jetstream()
         try:
             return await jetstream.key_value(name)
@@ -75,8 +93,17 @@ class JetStreamSession(Session):
     async def put(self, key: str, value: bytes) -> None:
         await self._records.put(_bucket_key(key), value)
 
+    async def lock(self, key: str) -> bool:
+        with suppress(KeyWrongLastSequenceError):
+            await self._records.create(_bucket_key(key), b"")
+            return True
+        return False
+
     async def delete(self, key: str) -> None:
         await self._records.delete(_bucket_key(key))
+
+    async def records(self) -> dict[str, bytes]:
+        return {key: entry.value or b"" for key, entry in (await _entries(self._records, meta_only=False)).items()}
 
     async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
         watcher = await self._records.watchall(inactive_threshold=LEASE_S)
@@ -104,6 +131,16 @@ class JetStreamSession(Session):
             return (await self._chunks.get(_bucket_key(key))).value
         except KeyNotFoundError:
             return None
+
+    async def chunk_revisions(self) -> dict[str, int]:
+        return {key: entry.revision or 0 for key, entry in (await _entries(self._chunks, meta_only=True)).items()}
+
+    async def delete_chunk(self, key: str, revision: int) -> None:
+        try:
+            await self._chunks.delete(_bucket_key(key), last=revision)
+        except APIError as error:
+            if error.err_code != _WRONG_LAST_SEQUENCE:
+                raise
 
     async def close(self) -> None:
         await self._client.close()

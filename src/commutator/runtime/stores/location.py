@@ -1,4 +1,7 @@
-"""Which store `--discovery` and the environment name."""
+"""Works out which store `--discovery` and the environment name.
+
+To add a store on a server, write a `Session` in a module of this package, and give it an entry in _SERVICES.
+"""
 
 import os
 from collections.abc import Mapping
@@ -10,37 +13,42 @@ from urllib.parse import unquote, urlsplit
 from commutator.protocol.errors import SetupError, missing_extra
 
 MEMORY = "memory"
-_FORMS = "memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT"
 
 
 @dataclass(frozen=True)
 class _Service:
+    # This is also the scheme of its URLs, and the name of the extra that installs `module`.
     name: str
+    session: str
     module: str
     port: int
     variable: str
+    # The schemes come in pairs, without and with TLS. `--discovery` takes the first pair, and the variable takes all.
     schemes: tuple[str, ...]
-    # The variables that name the CA, the client's certificate and its key.
+    # These variables name the CA, the client's certificate and its key.
     tls_variables: tuple[str, str, str]
 
 
-_ETCD = _Service(
-    "etcd",
-    "aetcd",
-    2379,
-    "ETCD_ENDPOINTS",
-    ("etcd", "etcds", "http", "https"),
-    ("ETCD_AUTH_CA", "ETCD_AUTH_CLIENT_CERT", "ETCD_AUTH_CLIENT_KEY"),
+_SERVICES = (
+    _Service(
+        "etcd",
+        "etcd.EtcdSession",
+        "aetcd",
+        2379,
+        "ETCD_ENDPOINTS",
+        ("etcd", "etcds", "http", "https"),
+        ("ETCD_AUTH_CA", "ETCD_AUTH_CLIENT_CERT", "ETCD_AUTH_CLIENT_KEY"),
+    ),
+    _Service(
+        "nats",
+        "jetstream.JetStreamSession",
+        "nats",
+        4222,
+        "NATS_SERVER",
+        ("nats", "tls"),
+        ("NATS_TLS_CA_CERT_PATH", "NATS_TLS_CLIENT_CERT_PATH", "NATS_TLS_CLIENT_KEY_PATH"),
+    ),
 )
-_NATS = _Service(
-    "nats",
-    "nats",
-    4222,
-    "NATS_SERVER",
-    ("nats", "tls"),
-    ("NATS_TLS_CA_CERT_PATH", "NATS_TLS_CLIENT_CERT_PATH", "NATS_TLS_CLIENT_KEY_PATH"),
-)
-_TLS_SCHEMES = ("etcds", "https", "tls")
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,8 @@ class Tls:
 @dataclass(frozen=True)
 class Servers:
     service: str
+    # This is the `module.Class` of the service's Session.
+    session: str
     addresses: tuple[tuple[str, int], ...]
     username: str | None
     password: str | None = field(repr=False)
@@ -65,18 +75,19 @@ def join_address(host: str, port: int) -> str:
 
 
 def locate(text: str | None, environment: Mapping[str, str] = os.environ) -> Servers | Path | str | None:
-    """Servers, a folder, MEMORY, or None for the default folder."""
+    """Returns servers, a folder, MEMORY, or None for the default folder."""
     if text is None:
-        service = next((service for service in (_ETCD, _NATS) if environment.get(service.variable)), None)
+        service = next((service for service in _SERVICES if environment.get(service.variable)), None)
         return _servers(service, environment[service.variable], environment) if service else None
     if text == MEMORY:
         return MEMORY
     if text.startswith("file:") and (folder := text.removeprefix("file:")):
         return Path(folder).expanduser().absolute()
-    for service in (_ETCD, _NATS):
+    for service in _SERVICES:
         if text.partition("://")[0] in service.schemes[:2]:
             return _servers(service, text, environment)
-    raise SetupError(f"--discovery {text.rpartition('@')[2]!r} is not known. Use {_FORMS}.")
+    urls = " or ".join(f"{service.name}://HOST:PORT" for service in _SERVICES)
+    raise SetupError(f"--discovery {text.rpartition('@')[2]!r} is not known. Use memory, file:DIR, {urls}.")
 
 
 def _servers(service: _Service, text: str, environment: Mapping[str, str]) -> Servers:
@@ -102,9 +113,10 @@ def _servers(service: _Service, text: str, environment: Mapping[str, str]) -> Se
     username, password = (unquote(part) if part else None for part in (urls[0].username, urls[0].password))
     return Servers(
         service.name,
+        service.session,
         addresses,
         username or environment.get(prefix + "USERNAME"),
         password or environment.get(prefix + "PASSWORD"),
         environment.get(prefix + "TOKEN"),
-        Tls(*files) if any(files) or any(url.scheme in _TLS_SCHEMES for url in urls) else None,
+        Tls(*files) if any(files) or any(url.scheme in service.schemes[1::2] for url in urls) else None,
     )

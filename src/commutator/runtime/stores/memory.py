@@ -10,6 +10,7 @@ class MemoryStore(Store):
     """Handles made with `beside` see each other."""
 
     def __init__(self, beside: "MemoryStore | None" = None) -> None:
+        super().__init__()
         self._records: dict[str, bytes] = {}
         self._blobs: dict[str, bytes] = {}
         self._leases: set[MemoryStore] = beside._leases if beside else set()
@@ -29,6 +30,9 @@ class MemoryStore(Store):
 
     async def put_blob(self, digest: str, content: bytes) -> None:
         self._blobs[digest] = content
+
+    def release_blob(self, digest: str) -> None:
+        self._blobs.pop(digest, None)
 
     async def get_blob(self, digest: str) -> bytes | None:
         return next((lease._blobs[digest] for lease in self._leases if digest in lease._blobs), None)

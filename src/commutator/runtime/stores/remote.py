@@ -1,63 +1,31 @@
-"""What etcd and NATS share: a lease that is kept up from its own thread, and put back after any outage."""
+"""Keeps a lease on a server such as etcd or NATS from a thread of its own, and puts it back after any outage."""
 
 import asyncio
 import logging
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from commutator.protocol.errors import SetupError
+from commutator.runtime.stores import blobs
 from commutator.runtime.stores.base import Store
 from commutator.runtime.stores.location import Servers, join_address
+from commutator.runtime.stores.session import CALL_TIMEOUT_S, Session
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LEASE_S = 10
-CALL_TIMEOUT_S = 5.0
 _RENEW_S = 2.0
 _RETRY_S = 0.5
 _BLOB_TIMEOUT_S = 60.0
-# How long a put waits for a store that is down or refuses it.
+# A put waits this long for a store that is down or refuses it.
 _PUT_S = 15.0
 _GOODBYE_S = 1.0
-# Both servers limit a message to about 1 MiB.
-_CHUNK_BYTES = 512 << 10
-
-
-class Session(ABC):
-    """One connection to one server. After any exception it is closed, and a new one takes over."""
-
-    @abstractmethod
-    async def open(self, servers: Servers, host: str, port: int) -> None: ...
-
-    @abstractmethod
-    async def renew(self, records: dict[str, bytes]) -> None:
-        """Keep these records for another LEASE_S. Raises if the server has lost them."""
-
-    @abstractmethod
-    async def put(self, key: str, value: bytes) -> None: ...
-
-    @abstractmethod
-    async def delete(self, key: str) -> None: ...
-
-    @abstractmethod
-    async def follow(self, report: Callable[[dict[str, bytes]], None]) -> None:
-        """Report all records: at once, and again when they may have changed."""
-
-    @abstractmethod
-    async def put_chunk(self, key: str, content: bytes) -> None:
-        """Kept with no lease, because every worker of a model shares it."""
-
-    @abstractmethod
-    async def get_chunk(self, key: str) -> bytes | None: ...
-
-    @abstractmethod
-    async def close(self) -> None: ...
+_FIRST_SWEEP_S, _SWEEP_EVERY_S = 60.0, 900.0
 
 
 class RemoteStore(Store):
@@ -67,6 +35,7 @@ class RemoteStore(Store):
     """
 
     def __init__(self, servers: Servers, new_session: Callable[[], Session]) -> None:
+        super().__init__()
         self._servers = servers
         self._new_session = new_session
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -98,7 +67,12 @@ class RemoteStore(Store):
         await self._there(self._write(self._records, key, None, lambda session: session.delete(key)))
 
     async def put_blob(self, digest: str, content: bytes) -> None:
-        await self._there(self._write(self._blobs, digest, content, lambda session: _upload(session, digest, content)))
+        upload = partial(blobs.upload, digest=digest, content=content, records=self._records)
+        await self._there(self._write(self._blobs, digest, content, upload))
+
+    def release_blob(self, digest: str) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._blobs.pop, digest, None)
 
     async def get_blob(self, digest: str) -> bytes | None:
         return await self._there(self._download(digest))
@@ -133,7 +107,7 @@ class RemoteStore(Store):
         self._keeper = asyncio.create_task(self._keep(session))
 
     async def _connect(self) -> Session:
-        """A session that holds everything of ours, on the first server that allows one."""
+        """Returns a session that holds everything of ours, on the first server that allows one."""
         problems = []
         for host, port in self._servers.addresses:
             session = self._new_session()
@@ -141,8 +115,8 @@ class RemoteStore(Store):
                 async with asyncio.timeout(CALL_TIMEOUT_S):
                     await session.open(self._servers, host, port)
                 async with self._writing, asyncio.timeout(_BLOB_TIMEOUT_S):
-                    for digest, content in self._blobs.items():
-                        await _upload(session, digest, content)
+                    for digest, content in list(self._blobs.items()):
+                        await blobs.upload(session, digest, content, {})
                     for key, value in self._records.items():
                         await session.put(key, value)
                     self._session = session
@@ -161,6 +135,7 @@ class RemoteStore(Store):
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._renew(session))
                     tasks.create_task(self._follow(session))
+                    tasks.create_task(self._sweep(session))
             except* Exception as errors:
                 log.warning("Lost %s (%s). Serving goes on without it.", service, _describe(errors.exceptions[0]))
             self._session = None
@@ -191,7 +166,19 @@ class RemoteStore(Store):
         await session.follow(self._report)
         raise ConnectionError("the watch ended")
 
+    async def _sweep(self, session: Session) -> None:
+        await asyncio.sleep(_FIRST_SWEEP_S)
+        while True:
+            try:
+                # Only workers sweep, since a frontend may have no right to write.
+                if self._blobs:
+                    await blobs.sweep(session, self._blobs)
+            except Exception as error:
+                log.warning("Cannot delete unused model files from %s: %s", self._servers.service, _describe(error))
+            await asyncio.sleep(_SWEEP_EVERY_S)
+
     def _report(self, listing: dict[str, bytes]) -> None:
+        listing = {key: value for key, value in listing.items() if not key.startswith(blobs.LOCKS)}
         if listing != self._listing:
             self._listing = listing
             self._changed.set()
@@ -234,9 +221,7 @@ class RemoteStore(Store):
         if (session := self._session) is None:
             return None
         async with asyncio.timeout(_BLOB_TIMEOUT_S):
-            if (count := await session.get_chunk(f"{digest}/count")) is None:
-                return None
-            return b"".join([await session.get_chunk(f"{digest}/{index}") or b"" for index in range(int(count))])
+            return await blobs.download(session, digest)
 
     async def _close(self) -> None:
         session = self._session
@@ -252,15 +237,6 @@ class RemoteStore(Store):
             await _close_quietly(session)
         if others := {task for task in asyncio.all_tasks() if task is not asyncio.current_task() and task.cancel()}:
             await asyncio.wait(others, timeout=_GOODBYE_S)
-
-
-async def _upload(session: Session, digest: str, content: bytes) -> None:
-    if await session.get_chunk(f"{digest}/count") is None:
-        starts = range(0, len(content), _CHUNK_BYTES)
-        for index, start in enumerate(starts):
-            await session.put_chunk(f"{digest}/{index}", content[start : start + _CHUNK_BYTES])
-        # Last, so that a blob is either whole or absent.
-        await session.put_chunk(f"{digest}/count", b"%d" % len(starts))
 
 
 async def _close_quietly(session: Session) -> None:

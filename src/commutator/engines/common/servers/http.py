@@ -1,6 +1,7 @@
-"""An engine's HTTP server: its JSON, its event streams, and what its errors mean."""
+"""Calls an engine's HTTP server, reads its event streams, and gives its errors their meaning."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -8,7 +9,14 @@ import aiohttp
 import msgspec
 
 from commutator.engines.common.servers.process import ServerProcess
-from commutator.engines.common.servers.server import ServerEngine, key_refused, unreadable
+from commutator.engines.common.servers.server import (
+    NotReady,
+    Overloaded,
+    ServerEngine,
+    Unreachable,
+    key_refused,
+    unreadable,
+)
 from commutator.protocol.engine import OutputT, RequestT
 from commutator.protocol.errors import Fault, RequestError, engine_lost, invalid
 
@@ -18,10 +26,18 @@ _CONNECT_S = 10.0
 _MAX_MESSAGE_BYTES = 32 << 20
 _MAX_ERROR_CHARACTERS = 2000
 DONE = b"[DONE]"
+_OVERLOADS = {429: Overloaded, 529: Overloaded, 503: NotReady, 502: Unreachable, 504: Unreachable}
+# An error inside a stream has no status of its own. Some servers give one as its `code`, and others give a word.
+_STATUS_OF_WORD = {
+    "invalid_request_error": 400,
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded", "too_many_requests", "overloaded"), 429),
+    **dict.fromkeys(("overloaded_error", "server_overloaded", "service_unavailable", "unavailable_error"), 503),
+}
 
 
 class HttpClient:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None, on_message: Callable[[], object] = lambda: None) -> None:
+        self._on_message = on_message
         self._url = url
         self._headers = {"content-type": "application/json"}
         if api_key:
@@ -37,13 +53,14 @@ class HttpClient:
             await _read(response)
 
     async def events(self, path: str, body: Any) -> AsyncGenerator[bytes, None]:
-        """The data of each server-sent event. Closing this closes the connection, which cancels the request."""
+        """Yields the data of each server-sent event. Closing this closes the connection, which cancels the request."""
         async with self._request(path, body) as response:
             if response.content_type != "text/event-stream":
                 raise error_from(500, await _read(response))
             pending = bytearray()
             data: list[bytes] = []
             async for received in response.content.iter_any():
+                self._on_message()
                 pending += received
                 if len(pending) + sum(map(len, data)) > _MAX_MESSAGE_BYTES:
                     raise _too_large()
@@ -54,7 +71,7 @@ class HttpClient:
                     if line.startswith(b"data:"):
                         data.append(bytes(line[5:].strip()))
                     elif line.startswith(b"error:"):
-                        # Older llama.cpp.
+                        # Older releases of llama.cpp report an error like this.
                         raise error_from(500, bytes(line[6:]))
                     elif data and not line.strip():
                         if event := b"\n".join(data):
@@ -80,6 +97,8 @@ class HttpClient:
                 if response.status != 200:
                     raise error_from(response.status, await _read(response))
                 yield response
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Unreachable(f"The engine takes no connection: {error}.") from None
         except aiohttp.ClientError as error:
             raise engine_lost(f"The connection to the engine failed: {error}.") from None
 
@@ -106,7 +125,7 @@ def decode(message: bytes, result: type[T]) -> T:
 
 
 def error_from(status: int, body: bytes | dict[str, Any]) -> RequestError:
-    """Servers put the message in `error.message`, `error`, `message` or `detail`. In a stream, `code` is the status."""
+    """Servers put the message in `error.message`, `error`, `message` or `detail`. Pass 500 for an error in a stream."""
     try:
         details = msgspec.json.decode(body) if isinstance(body, bytes) else body
     except (msgspec.DecodeError, UnicodeError, RecursionError):
@@ -116,19 +135,16 @@ def error_from(status: int, body: bytes | dict[str, Any]) -> RequestError:
     fields = details if isinstance(details, dict) else {}
     message = str(fields.get("message") or fields.get("detail") or details).strip()[:_MAX_ERROR_CHARACTERS]
     code, param = fields.get("code"), fields.get("param")
-    if status == 500 and isinstance(code, int):
-        status = code
-    elif status == 500 and fields.get("type") == "invalid_request_error":
-        status = 400
+    if status == 500:
+        named = _STATUS_OF_WORD.get(str(code)) or _STATUS_OF_WORD.get(str(fields.get("type")), status)
+        status = int(str(code)) if re.fullmatch(r"[45]\d\d", str(code)) else named
     # 404 and 501 are what a server answers for a route that its model cannot serve.
     if status in (400, 404, 413, 422, 501):
         return invalid(message, param if isinstance(param, str) else None, code if isinstance(code, str) else None)
     if status in (401, 403):
         return key_refused()
-    if status == 429:
-        return RequestError(Fault.OVERLOADED, message)
     message = f"The engine answered {status}: {message}"
-    return engine_lost(message) if status in (502, 503, 504) else RequestError(Fault.INTERNAL, message)
+    return _OVERLOADS[status](message) if status in _OVERLOADS else RequestError(Fault.INTERNAL, message)
 
 
 class HttpEngine(ServerEngine[RequestT, OutputT]):
@@ -136,7 +152,7 @@ class HttpEngine(ServerEngine[RequestT, OutputT]):
 
     def __init__(self, url: str, process: ServerProcess | None, api_key: str | None) -> None:
         super().__init__(url, process)
-        self.http = HttpClient(url, api_key)
+        self.http = HttpClient(url, api_key, self.count_message)
 
     async def check(self) -> None:
         await self.http.check(self.check_path)

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,9 +43,11 @@ def choose_address(arguments: Arguments, port_flag: str = "port") -> tuple[int, 
 
 
 class ServerProcess:
-    def __init__(self, name: str, command: list[str], environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, name: str, command: list[str], environment: Mapping[str, str] | None = None, secrets: Iterable[str] = ()
+    ) -> None:
         self.name = name
-        self._output = EngineOutput()
+        self._output = EngineOutput(secrets)
         inherited = {key: value for key, value in os.environ.items() if key != SECRET_VARIABLE}
         try:
             self._guard = subprocess.Popen(

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import NoReturn, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 from commutator.engines.common.servers.process import ServerProcess
 from commutator.engines.spec import ENGINE_KEY_VARIABLE
@@ -18,10 +19,22 @@ T = TypeVar("T")
 
 _POLL_S = 0.2
 _CHECK_EVERY_S = 1.0
-# A server that is only slow keeps its requests for this long.
-_CHECK_TIMEOUT_S = 10.0
-# For the worker to withdraw, which ends the requests that wait for it.
-_WITHDRAW_S = 10.0
+_FAILED_CHECKS = 3
+# A server that may only be slow, or that still has requests open, keeps them for this long.
+_PATIENCE_S = 10.0
+
+
+class Overloaded(RequestError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Fault.OVERLOADED, message)
+
+
+class NotReady(Overloaded):
+    """The server answered 503. A busy server does that, and so does a proxy that has no server behind it."""
+
+
+class Unreachable(Overloaded):
+    """A connection was refused, or a proxy got no answer. It counts as overload only if the server proves alive."""
 
 
 def cut_short() -> RequestError:
@@ -41,7 +54,7 @@ async def when_up(name: str, ask: Callable[[], Awaitable[T]], process: ServerPro
     mentioned = process is not None
     while True:
         try:
-            return await asyncio.wait_for(ask(), _CHECK_TIMEOUT_S)
+            return await asyncio.wait_for(ask(), _PATIENCE_S)
         except (RequestError, TimeoutError) as error:
             if process and not process.alive:
                 raise SetupError(f"{name} did not start. {await process.stderr_tail()}") from None
@@ -59,7 +72,10 @@ class ServerEngine(Engine[RequestT, OutputT]):
         self.comes_back = process is None
         self._process = process
         self._suspected = asyncio.Event()
-        self._cleared = asyncio.Event()
+        # The next verdict on the server's health sets this. It is None while `run` is not running.
+        self._cleared: asyncio.Event | None = None
+        self._open_requests: set[object] = set()
+        self._messages = 0
 
     @abstractmethod
     async def describe(self) -> EngineLimits:
@@ -67,10 +83,14 @@ class ServerEngine(Engine[RequestT, OutputT]):
 
     @abstractmethod
     async def check(self) -> None:
-        """Raises RequestError if the server is down."""
+        """Raises RequestError if the server may be down, and SetupError if it surely is."""
 
     async def follow_cache(self, kv: KvSink) -> None:
-        """For a server that sends KV events: pass them on until cancelled."""
+        """Passes the server's KV events on until cancelled, if it sends any."""
+
+    def count_message(self) -> None:
+        """An adapter calls this for each message of a stream, since that shows that the server is alive."""
+        self._messages += 1
 
     async def start(self) -> None:
         try:
@@ -82,6 +102,7 @@ class ServerEngine(Engine[RequestT, OutputT]):
 
     async def run(self, kv: KvSink) -> None:
         following = asyncio.create_task(self.follow_cache(kv))
+        self._cleared = asyncio.Event()
         try:
             while True:
                 with suppress(TimeoutError):
@@ -90,28 +111,59 @@ class ServerEngine(Engine[RequestT, OutputT]):
                 await self._confirm_alive()
                 cleared.set()
         finally:
+            self._cleared = None
             following.cancel()
 
     async def _confirm_alive(self) -> None:
-        try:
-            await asyncio.wait_for(self.check(), _CHECK_TIMEOUT_S)
-        except RequestError as error:
-            if error.fault is not Fault.OVERLOADED:
-                raise SetupError(f"{self.name} is down. {error}") from None
-        except TimeoutError:
-            raise SetupError(f"{self.name} has not answered for {_CHECK_TIMEOUT_S:g} s.") from None
+        """Returns once a check passes or a stream moves on, and raises SetupError if neither happens.
 
-    async def fail(self, error: RequestError) -> NoReturn:
-        """Ends a request that the server failed.
-
-        If the server is dying, the worker must withdraw first: otherwise the request would fail for good, or be sent
-        straight back here.
+        A dead server's requests break off by themselves. So it is given up quickly once none is open, and late while
+        some are: they may be in the middle of a long prefill.
         """
-        if error.fault is Fault.INTERNAL or error.code == LOST:
-            self._suspected.set()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._cleared.wait(), _WITHDRAW_S)
-        raise error
+        started_s, messages, failures = time.monotonic(), self._messages, 0
+        were_open = set(self._open_requests)
+        while True:
+            try:
+                await asyncio.wait_for(self.check(), _PATIENCE_S)
+                return
+            except RequestError as error:
+                # Nothing stands between us and a server that we started, so its 503 means that it is unhealthy.
+                busy = isinstance(error, NotReady) and not self._process
+                if type(error) is Overloaded or (busy and were_open & self._open_requests):
+                    return
+                problem = f"is down. {error}"
+            except TimeoutError:
+                busy, problem = False, f"has not answered for {_PATIENCE_S:g} s."
+            exited = self._process and not self._process.alive
+            if self._messages != messages and not exited:
+                return
+            failures += 1
+            evident = failures >= _FAILED_CHECKS and not (busy or were_open & self._open_requests)
+            if exited or evident or time.monotonic() - started_s >= _PATIENCE_S:
+                raise SetupError(f"{self.name} {problem}")
+            were_open = set(self._open_requests)
+            await asyncio.sleep(_POLL_S)
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Surrounds one request, and holds back an error that may mean that the server is dying.
+
+        The worker must withdraw first, or the request would fail for good or be sent straight back here.
+        """
+        self._open_requests.add(request := object())
+        try:
+            try:
+                yield
+            finally:
+                self._open_requests.remove(request)
+        except RequestError as error:
+            if self._cleared and (
+                error.fault is Fault.INTERNAL or error.code == LOST or isinstance(error, Unreachable)
+            ):
+                self._suspected.set()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._cleared.wait(), 2 * _PATIENCE_S)
+            raise
 
     async def stderr_tail(self) -> str:
         return await self._process.stderr_tail() if self._process else ""
