@@ -3,18 +3,23 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LLAMACPP := .peers/llamacpp-native
+# The last release, which `make test-upgrade` runs beside this checkout.
+RELEASED := 7a1dc4c83eee82af6ed42464d2475c8152f62da9
 
-.PHONY: serve test test-system test-engines test-gpu lint format bench bench-engine bench-perplexity bench-speculation \
-	bench-failover bench-routing bench-transfer bench-gpu soak pins
+.PHONY: serve test test-system test-upgrade test-engines test-gpu lint format bench bench-engine bench-perplexity \
+	bench-speculation bench-failover bench-routing bench-transfer bench-gpu soak pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest --ignore tests/system --ignore tests/conformance $(ARGS)
+	$(BIN)/pytest --ignore tests/system --ignore tests/conformance --ignore tests/upgrade $(ARGS)
 
 test-system: .venv/dev.stamp
 	$(BIN)/pytest tests/system tests/conformance $(ARGS)
+
+test-upgrade: .venv/dev.stamp .peers/released/$(RELEASED).stamp
+	$(BIN)/pytest tests/upgrade $(ARGS)
 
 test-engines: .venv/nixl.stamp .peers/engines.stamp .peers/dynamo/installed.stamp
 	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
@@ -94,6 +99,15 @@ $(BIN)/python:
 # Without its dependencies, which are CUDA's.
 .venv/nixl.stamp: .venv/dev.stamp
 	$(INSTALL) --no-deps nixl==1.5.1 nixl-cu12==1.5.1
+	touch $@
+
+# The release is pure Python and runs on the libraries in .venv, so its source is all that it needs.
+.peers/released/$(RELEASED).stamp:
+	@git cat-file -e $(RELEASED) 2>/dev/null || { echo "The released commit $(RELEASED) is not in this" \
+		"checkout's history. In a shallow clone, run: git fetch --unshallow" >&2; exit 1; }
+	rm -rf $(@D)
+	mkdir -p $(@D)
+	git archive $(RELEASED) src | tar -x -C $(@D)
 	touch $@
 
 # Without its declared dependencies, which include engines' tooling that the frontend and the mocker do not use.
