@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace as changed
 
-from commutator.simulation.cluster import Cluster
+from commutator.simulation.cluster import Topology
 from commutator.simulation.results import GOOD_SHARE
 from commutator.simulation.study import Study, study_mode
 from commutator.simulation.trace import read_trace
@@ -37,7 +37,7 @@ if __name__ == "__main__":
     parser.add_argument("--hours", type=float, default=1.0)
     parser.add_argument("--fixed", type=int, default=7, help="where the search for the fixed fleet starts; 0 skips it")
     flags = parser.parse_args()
-    study = Study(swinging(read_trace(flags.trace), flags.peak, flags.period_s, flags.hours), Cluster(), 1)
+    study = Study(swinging(read_trace(flags.trace), flags.peak, flags.period_s, flags.hours), Topology(), 1)
 
     def run(workers, least=None):
         cluster = replace(study.cluster, workers=workers, least_workers=least)

@@ -9,8 +9,9 @@ import tracemalloc
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TOKEN_BYTES, KvEvents
 from commutator.router.index import Target
-from commutator.router.load import Ticket
-from commutator.router.router import Router, RouterMode
+from commutator.router.load import QueuedRequest
+from commutator.router.policies import POLICIES, RouterMode
+from commutator.router.router import Router
 
 BLOCKS = 1_000_000
 BLOCK_SIZE = 16
@@ -19,8 +20,8 @@ SYSTEM_TOKENS = 1008
 DECISIONS = 1000
 
 
-def ticket_for(prompt):
-    return Ticket(PROMPT_TOKENS, extend_block_hashes([], prompt, BLOCK_SIZE))
+def request_for(prompt):
+    return QueuedRequest(PROMPT_TOKENS, extend_block_hashes([], prompt, BLOCK_SIZE))
 
 
 def measure(workers):
@@ -31,10 +32,10 @@ def measure(workers):
     prompts = [
         system + rng.randbytes(own_tokens * TOKEN_BYTES) for _ in range(BLOCKS // (own_tokens // BLOCK_SIZE) + 1)
     ]
-    router = Router(RouterMode.KV, BLOCK_SIZE)
+    router = Router(POLICIES[RouterMode.KV], BLOCK_SIZE)
     tracemalloc.start()
     for worker in range(workers):
-        stored = [block for prompt in prompts[worker::workers] for block in ticket_for(prompt).hashes]
+        stored = [block for prompt in prompts[worker::workers] for block in request_for(prompt).hashes]
         router.add_target(Target(worker))
         router.index.apply(Target(worker), KvEvents(0, 0, reset=True, stored=stored))
     del stored
@@ -43,15 +44,15 @@ def measure(workers):
     gc.freeze()
     # Each worker has about one prompt queued.
     for prompt in rng.sample(prompts, workers):
-        router.submit(ticket_for(prompt))
+        router.queue.add(request_for(prompt))
         router.assign(0)
     times_ms = []
     for prompt in rng.sample(prompts, DECISIONS):
         started_s = time.perf_counter()
-        router.submit(ticket := ticket_for(prompt))
+        router.queue.add(request := request_for(prompt))
         router.assign(0)
         times_ms.append((time.perf_counter() - started_s) * 1000)
-        router.finish(ticket, 0)
+        router.finish(request, 0)
     print(
         f"{workers} workers, {len(router.index):,} blocks of {bytes_per_block:.0f} bytes: "
         f"median {statistics.median(times_ms):.2f} ms, p99 {statistics.quantiles(times_ms, n=100)[-1]:.2f} ms"

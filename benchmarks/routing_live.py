@@ -18,7 +18,7 @@ import uvloop
 from deployments import deployment
 
 from commutator.model.source import ModelSource
-from commutator.simulation.cluster import Cluster
+from commutator.simulation.cluster import Topology
 from commutator.simulation.study import Study, study_mode
 from commutator.simulation.trace import TRACE_BLOCK_TOKENS, read_trace
 
@@ -82,7 +82,7 @@ async def replay(url, trace, speedup):
 
 
 def compare_with_simulator(options):
-    trace, cluster = read_trace(options.trace)[: options.requests], Cluster(workers=options.workers)
+    trace, cluster = read_trace(options.trace)[: options.requests], Topology(workers=options.workers)
     summary = study_mode(Study(trace, cluster, options.speedup), "kv").summary
     show("simulated", summary["mean_ttft_ms"], summary["mean_itl_ms"], summary["reuse"])
     with tempfile.TemporaryDirectory() as folder:

@@ -17,7 +17,7 @@ from commutator.model.parsing.parser import REASONING_FORMATS, Parser, Syntax
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import GENERATE, TokenOutput
 from commutator.runtime.wire import Call, CallerFrame, Credit, Hello, Proof, encode
-from commutator.simulation.cluster import Cluster
+from commutator.simulation.cluster import Topology
 from commutator.simulation.study import Study, study_mode
 from commutator.simulation.trace import read_trace
 from commutator.worker.kv_publisher import KvPublisher
@@ -162,7 +162,7 @@ async def test_request_bodies(stack, tiny, caplog, path, kind):
 
 async def test_wire_frames(stack, tiny, caplog):
     activity = stack.activities[await stack.add_worker(spec_for("sim", tiny, "--speedup", 1000))]
-    (member,) = stack.catalog.members.values()
+    (member,) = stack.cluster.members.values()
     rng, request = Random(0), request_for([1, 2, 3], 4, top_k=2, logit_bias={1: 1.0})
     for number in range(ROUNDS):
         sent = encode(request)
@@ -193,7 +193,7 @@ async def test_wire_frames(stack, tiny, caplog):
 async def test_records_and_cards(stack, tiny, caplog):
     """Each points at a real worker, under an id that it does not serve."""
     await stack.add_worker(spec_for("sim", tiny, "--speedup", 1000))
-    (member,) = stack.catalog.members.values()
+    (member,) = stack.cluster.members.values()
     record, rng = msgspec.to_builtins(member.instance), Random(0)
     for number in range(ROUNDS):
         changed = mutated({**record, "id": number}, rng)
@@ -264,7 +264,7 @@ def test_engine_events():
 def test_traces(tmp_path):
     rng, replayed = Random(0), 0
     lines = [{"timestamp": 10 * n, "input_length": 600, "output_length": 5, "hash_ids": [0, n]} for n in range(3)]
-    cluster = Cluster(2, 64, 64)
+    cluster = Topology(2, 64, 64)
     for number in range(ROUNDS):
         content = "\n".join(map(json.dumps, mutated(lines, rng))).encode()
         (tmp_path / "t").write_bytes(damaged(content, rng) if number % 3 == 0 else content)

@@ -176,7 +176,7 @@ async def test_a_version_1_caller_is_answered(stack, tiny):
     await stack.add_worker(
         spec_for("test", tiny), engine := ScriptedEngine(TokenOutput([7], "length", cached_tokens=0))
     )
-    (member,) = stack.catalog.members.values()
+    (member,) = stack.cluster.members.values()
     request = {"id": "r", "prompt": b"\x01\0\0\0", "stopping": {"max_tokens": 1}, "sampling": {"seed": 3}}
     call = {"stream": 5, "method": "generate", "request": msgspec.msgpack.encode(request)}
     reader, writer = await asyncio.open_connection(member.instance.host, member.instance.port)

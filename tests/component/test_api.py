@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 from commutator import Fault, RequestError, Runtime, SetupError
-from commutator.pipeline.catalog import Catalog
-from commutator.router.router import RouterMode
+from commutator.cluster.cluster import Cluster
+from commutator.router.policies import RouterMode
 from tests.support.servers import free_port
 from tests.support.waiting import running, until
 
@@ -152,16 +152,16 @@ async def test_a_routable_address_needs_a_secret(join):
 
 async def test_a_registered_model_and_its_kv_events_reach_a_frontend(join, tiny):
     endpoint = (await join()).endpoint(NAME)
-    catalog = Catalog((await join())._membership.runtime, None, RouterMode.KV)
+    cluster = Cluster((await join())._membership.runtime, None, RouterMode.KV)
     async with (
-        running(catalog.run()),
+        running(cluster.run()),
         running(endpoint.serve_model(answering({}), tiny.folder, context_length=99, kv_cache_block_size=4)),
         running((await join()).endpoint(NAME).serve_model(answering({}), "words", takes="text")),
     ):
-        await until(lambda: list(catalog.models) == ["tiny", "words"])
-        (offer,) = catalog.models["tiny"]
-        assert (offer.card.tokens.context_length, offer.card.tokens.block_size) == (99, 4)
-        index = offer.pool.router.index
+        await until(lambda: cluster.count("tiny") == cluster.count("words") == 1)
+        (pool,) = cluster.pools_of("tiny")
+        assert (pool.card.tokens.context_length, pool.card.tokens.block_size) == (99, 4)
+        index = pool.router.index
         hashes = endpoint.kv.stored(range(14))
         await until(lambda: list(index.overlaps(hashes).values()) == [3])
         endpoint.kv.removed(hashes[1:])

@@ -39,9 +39,9 @@ async def test_a_client_that_leaves_is_noticed(stack, tiny, caplog, parts):
     async with connected(stack) as (_, writer):
         for part in parts:
             writer.write(part)
-            await until(lambda: stack.catalog.observer.live)
+            await until(lambda: stack.monitor.requests.live)
         await until(lambda: engine.active)
-    await until(lambda: not engine.active and not stack.catalog.observer.live)
+    await until(lambda: not engine.active and not stack.monitor.requests.live)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 

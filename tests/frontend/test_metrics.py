@@ -21,10 +21,10 @@ async def test_each_request_ends_in_one_outcome_and_clients_cannot_make_labels(s
         await stack.http.post("/v1/completions", json={"model": f"unknown{number}", "prompt": "a"})
     await stack.http.post("/v1/chat/completions", json={"messages": [{"role": "nobody"}]})
     stream = await stack.chat(stream=True)
-    await until(lambda: stack.catalog.observer.totals()["m"].output_tokens == 6)
+    await until(lambda: stack.monitor.requests.totals()["m"].output_tokens == 6)
     assert await samples(stack, "requests_in_flight") == {"m": 1}
     await stream.close()
-    await until(lambda: not stack.catalog.observer.live)
+    await until(lambda: not stack.monitor.requests.live)
     assert await samples(stack, "requests_total", "outcome") == {
         "ok": 1,
         "not_found": 3,
@@ -70,4 +70,4 @@ async def test_a_text_engines_chunks_count_while_it_streams(stack):
 
     await stack.add_worker(spec_for("pystr"), TextFunctionEngine(endless))
     async with await stack.chat(stream=True):
-        await until(lambda: stack.catalog.observer.totals()["m"].output_tokens == 3)
+        await until(lambda: stack.monitor.requests.totals()["m"].output_tokens == 3)

@@ -74,10 +74,10 @@ def test_the_context_may_be_shortened_and_only_yarn_lengthens_it(tmp_path):
     assert ModelFolder(tmp_path).context_length(None) == 4096
 
 
-def test_the_checksum_follows_content_and_not_location(tmp_path):
-    def checksum(name, block_size=16, **options):
+def test_the_card_follows_content_and_not_location(tmp_path):
+    def card(name, block_size=16, **options):
         folder = ModelFolder(write_tiny_folder(tmp_path / name, **options))
-        return ModelCard(1, "m", folder.token_spec(100, block_size)).checksum()
+        return ModelCard(1, "m", folder.token_spec(100, block_size))
 
-    assert checksum("a") == checksum("b")
-    assert len({checksum("a"), checksum("c", template="other"), checksum("d", block_size=32)}) == 3
+    assert card("a") == card("b")
+    assert card("a") not in (card("c", template="other"), card("d", block_size=32))

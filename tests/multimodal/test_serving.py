@@ -12,7 +12,6 @@ import torch
 from commutator.engines.torch import media as torch_media
 from commutator.multimodal import encoder as encoder_module
 from commutator.multimodal.qwen2_audio import Qwen2Audio
-from commutator.pipeline import encoders
 from commutator.protocol.errors import engine_lost
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
@@ -158,7 +157,7 @@ async def test_a_spare_takes_over_from_an_encoder_that_goes(stack, seeing, monke
 
 
 async def test_without_an_encoder_text_works_and_media_says_what_to_start(stack, seeing, monkeypatch):
-    monkeypatch.setattr(encoders, "WAIT_FOR_WORKER_S", 0.05)
+    monkeypatch.setattr("commutator.dispatch.encoding.WAIT_FOR_WORKER_S", 0.05)
     await add(stack, seeing)
     assert (await stack.chat(max_tokens=2)).usage.completion_tokens == 2
     with pytest.raises(openai.InternalServerError, match="--disaggregation-mode encode"):
@@ -176,11 +175,11 @@ async def test_a_file_that_encoders_die_of_is_not_sent_again(stack, seeing, monk
     await add(stack, seeing, encodes=True)
     asked = []
 
-    async def die(*arguments):
+    async def die(*arguments, lease):
         asked.append(arguments)
         raise engine_lost("Gone.")
 
-    monkeypatch.setattr(stack.catalog.helpers.encoders, "_ask", die)
+    monkeypatch.setattr("commutator.dispatch.encoding.call_encoder", die)
     for cause in ("Gone", "refused for"):
         with pytest.raises(openai.InternalServerError, match=cause):
             await answer(stack, picture())

@@ -3,7 +3,7 @@ import math
 from random import Random
 
 from commutator.planner.policy import Planner, Reading, Size
-from commutator.simulation.cluster import Cluster
+from commutator.simulation.cluster import Topology
 from commutator.simulation.study import Study, study_mode
 from commutator.simulation.trace import TraceRequest
 
@@ -54,7 +54,7 @@ def test_on_a_swinging_load_it_keeps_requests_good_on_fewer_hours():
         trace.append(TraceRequest(now_s * 1000, random.randrange(8000, 24000), 100))
 
     def run(workers, least=None):
-        return study_mode(Study(trace, Cluster(workers, 2048, 512, least_workers=least), 1), "kv").summary
+        return study_mode(Study(trace, Topology(workers, 2048, 512, least_workers=least), 1), "kv").summary
 
     planned = run(32, 2)
     assert planned["good"] >= 0.9

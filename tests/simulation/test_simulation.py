@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 
 from commutator.cli.simulate import simulate
 from commutator.protocol.errors import SetupError
+from commutator.router.router import Router
 from commutator.scheduling.scheduler import Scheduler
-from commutator.simulation.baselines import MODES, make_router
-from commutator.simulation.cluster import Cluster, Replay
+from commutator.simulation.baselines import MODES
+from commutator.simulation.cluster import Replay, Topology
 from commutator.simulation.results import find_capacity
 from commutator.simulation.study import Study, study_mode
 from commutator.simulation.trace import TraceRequest, block_hashes, read_trace
 
-SMALL = Cluster(workers=3, blocks=48, block_size=64, max_sequences=4, max_step_tokens=700)
+SMALL = Topology(workers=3, blocks=48, block_size=64, max_sequences=4, max_step_tokens=700)
 LINE = '{"timestamp": 5, "input_length": 600, "output_length": 50, "hash_ids": [0, 1]}'
 REQUESTS = st.builds(
     TraceRequest,
@@ -27,7 +28,7 @@ TRACES = st.lists(REQUESTS, min_size=1, max_size=25).map(lambda trace: sorted(tr
 
 
 def replay(trace, mode="kv", cluster=SMALL):
-    router = make_router(mode, cluster.block_size, 0)
+    router = Router(MODES[mode], cluster.block_size, 0)
     return Replay(cluster, router).run(trace, 1), router
 
 
@@ -40,7 +41,7 @@ def test_one_request_takes_the_time_of_its_steps():
     assert (first.cached_tokens, second.cached_tokens) == (0, 512)
 
 
-@given(TRACES, st.sampled_from(MODES), st.sampled_from([0, 0.1]))
+@given(TRACES, st.sampled_from(list(MODES)), st.sampled_from([0, 0.1]))
 @settings(max_examples=60)
 def test_every_request_ends_and_every_booking_is_returned(trace, mode, delay_s):
     runs, router = replay(trace, mode, replace(SMALL, event_delay_s=delay_s))
@@ -67,7 +68,7 @@ def test_blocks_are_shared_as_far_as_the_ids_agree():
 
 
 def test_kv_beats_the_published_rules_on_agent_traffic():
-    study = Study(None, Cluster(workers=3, blocks=2048, block_size=512), 0.6, seed=3)
+    study = Study(None, Topology(workers=3, blocks=2048, block_size=512), 0.6, seed=3)
     results = {mode: study_mode(study, mode).summary for mode in ("kv", "two-tier", "lmetric", "dynamo")}
     assert min(results, key=lambda mode: results[mode]["mean_ttft_ms"]) == "kv"
     assert results["kv"] == study_mode(study, "kv").summary
@@ -123,7 +124,7 @@ def test_a_conversation_waits_for_a_place_beside_its_cache():
         return TraceRequest(8000 * number + 330 * session, 512 * len(blocks), 300, tuple(map(hash, blocks)))
 
     trace = [turn(session, number) for number in range(10) for session in range(24)]
-    assert study_mode(Study(trace, Cluster(4, 750, 512, max_sequences=4), 1), "kv").summary["reuse"] > 0.8
+    assert study_mode(Study(trace, Topology(4, 750, 512, max_sequences=4), 1), "kv").summary["reuse"] > 0.8
 
 
 def test_prefill_workers_are_tried_split_and_unsplit(tmp_path, capsys):

@@ -7,12 +7,14 @@ import anthropic
 import httpx2
 import openai
 
+from commutator.cluster.cluster import Cluster
+from commutator.dispatch.dispatcher import DispatchState
 from commutator.engines.common.encoding import load_encoder
 from commutator.engines.registry import load_engine
 from commutator.frontend.http.server import HttpInput, HttpServer
 from commutator.frontend.monitoring.monitor import Monitor
 from commutator.pipeline.catalog import Catalog
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.runtime import Runtime
@@ -29,6 +31,7 @@ class Stack:
         self._exits = exits
         self.store = store
         self.catalog = catalog
+        self.cluster = catalog.cluster
         self.monitor = Monitor(catalog)
         self.url = url
         self.activities = {}
@@ -42,7 +45,11 @@ class Stack:
         activity = EngineWorker(engine, spec, encoder=load_encoder(spec))
 
         def count():
-            return self.catalog.workers_and_helpers_of(spec.model_name)
+            return self.cluster.count(spec.model_name)
+
+        def loaded():
+            pools = self.cluster.pools_of(spec.model_name)
+            return all(pool in self.catalog.pipelines for pool in pools)
 
         before = count()
 
@@ -58,13 +65,13 @@ class Stack:
             await asyncio.gather(task, return_exceptions=True)
 
         self._exits.push_async_callback(stop)
-        await until(lambda: task.done() or count() > before)
+        await until(lambda: task.done() or (count() > before and loaded()))
         if task.done():
             task.result()
         return task
 
     def router(self, name="m"):
-        return self.catalog.models[name][0].pool.router
+        return self.catalog.models[name][0].router
 
     async def chat(self, **options):
         return await self.client.chat.completions.create(**{"model": "m", "messages": HELLO, **options})
@@ -79,8 +86,9 @@ async def open_stack(
 ):
     async with AsyncExitStack() as exits:
         store = MemoryStore(beside=beside)
-        catalog = Catalog(await exits.enter_async_context(Runtime(store)), None, mode, migration_limit, split, fetcher)
-        await exits.enter_async_context(running(catalog.run()))
+        cluster = Cluster(await exits.enter_async_context(Runtime(store)), None, mode)
+        catalog = Catalog(DispatchState(cluster, migration_limit, split), fetcher)
+        await exits.enter_async_context(running(cluster.run()))
         server = HttpServer(HttpInput("127.0.0.1", 0, **http_options))
         stack = Stack(exits, store, catalog, server.url)
         stack.serving = await exits.enter_async_context(running(server.serve(stack.monitor, drain_s)))

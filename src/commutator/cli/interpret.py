@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from commutator.cli.parser import DEFAULT_HTTP_HOST, DEFAULT_HTTP_PORT, command_parser, goals_of
+from commutator.dispatch.dispatcher import DEFAULT_MIGRATION_LIMIT
 from commutator.engines.common.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES, FOLDER_FALLBACKS, GGUF_FALLBACKS, is_installed
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
@@ -15,11 +16,10 @@ from commutator.engines.torch.support import USE_VLLM
 from commutator.frontend.http.options import HttpInput
 from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.model.source import is_gguf
-from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.protocol.engine import Capability
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import Role
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.runtime.address import SCHEME, Endpoint, check_namespace
 from commutator.runtime.stores.location import MEMORY

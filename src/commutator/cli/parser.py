@@ -3,12 +3,12 @@
 import argparse
 from collections.abc import Callable
 
+from commutator.dispatch.dispatcher import DEFAULT_MIGRATION_LIMIT
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_float, positive_int
 from commutator.model.folder import NO_PARSER
 from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
-from commutator.pipeline.migration import DEFAULT_MIGRATION_LIMIT
 from commutator.planner.policy import Goals, Size
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
 

@@ -16,7 +16,7 @@ from commutator.protocol.errors import SetupError, missing_extra
 from commutator.router.split import SplitMode
 from commutator.scheduling.timing import Timing
 from commutator.simulation.baselines import BASELINES, MODES
-from commutator.simulation.cluster import Cluster
+from commutator.simulation.cluster import Topology
 from commutator.simulation.study import Finding, Study, study_modes
 from commutator.simulation.trace import read_trace
 
@@ -58,14 +58,14 @@ def _parser() -> argparse.ArgumentParser:
         ("--speedup", positive_float, 1.0, "FACTOR", "Make requests arrive this many times as fast"),
         ("--seed", int, 0, "N", "Seed the random choices and the generated traffic"),
         ("--workers", size_from(1), "8", "N", "Simulate this many workers, or let the planner choose within MIN:MAX"),
-        ("--worker-start-s", positive_float, Cluster.worker_start_s, "S", "A new worker takes this long to start"),
-        ("--kv-cache-blocks", positive_int, Cluster.blocks, "N", "Each worker has this many KV blocks"),
-        ("--kv-cache-block-size", positive_int, Cluster.block_size, "N", "A KV block holds this many tokens"),
-        ("--max-sequences", positive_int, Cluster.max_sequences, "N", "A batch holds at most this many requests"),
-        ("--max-step-tokens", positive_int, Cluster.max_step_tokens, "N", "A step computes at most this many tokens"),
+        ("--worker-start-s", positive_float, Topology.worker_start_s, "S", "A new worker takes this long to start"),
+        ("--kv-cache-blocks", positive_int, Topology.blocks, "N", "Each worker has this many KV blocks"),
+        ("--kv-cache-block-size", positive_int, Topology.block_size, "N", "A KV block holds this many tokens"),
+        ("--max-sequences", positive_int, Topology.max_sequences, "N", "A batch holds at most this many requests"),
+        ("--max-step-tokens", positive_int, Topology.max_step_tokens, "N", "A step computes at most this many tokens"),
         ("--event-delay-ms", whole_number, 0, "MS", "KV events reach the router this late"),
         ("--prefill-workers", whole_number, 0, "N", "Add this many workers, and try them with and without a split"),
-        ("--transfer-us", positive_float, Cluster.transfer_token_s * 1e6, "US", "One token's KV moves in this time"),
+        ("--transfer-us", positive_float, Topology.transfer_token_s * 1e6, "US", "One token's KV moves in this time"),
     ):
         add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: {float(default):g}).")
     for flag, default_fit, variable in (
@@ -106,7 +106,7 @@ def simulate(arguments: list[str]) -> int:
 
 def _study(flags: argparse.Namespace) -> Study:
     trace = None if flags.trace == "agents" else read_trace(Path(flags.trace).expanduser())
-    cluster = Cluster(
+    cluster = Topology(
         flags.workers.most,
         flags.kv_cache_blocks,
         flags.kv_cache_block_size,

@@ -13,8 +13,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from commutator.cli.parser import add_discovery_flag
-from commutator.pipeline.catalog import read_details
-from commutator.pipeline.survey import Member, survey
+from commutator.cluster.cluster import read_details
+from commutator.cluster.health import survey
+from commutator.cluster.pool import Member
 from commutator.protocol.errors import RequestError
 from commutator.runtime.address import check_namespace
 from commutator.runtime.discovery import EVERYTHING, make_store, watch_instances
@@ -61,9 +62,9 @@ async def _look(discovery: str | None, namespace: str | None) -> list[dict[str, 
             try:
                 member.connection = await asyncio.wait_for(runtime.connect(member.instance), _CONNECT_S)
             except RequestError as error:
-                member.connection = error.message
+                member.unreachable = error.message
             except TimeoutError:
-                member.connection = "It takes connections and says nothing, so it is frozen or its engine blocks it."
+                member.unreachable = "It takes connections and says nothing, so it is frozen or its engine blocks it."
 
         await asyncio.gather(*map(connect, members))
         return await survey(members, by_namespace=True)

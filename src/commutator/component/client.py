@@ -13,11 +13,11 @@ import msgspec
 from commutator.protocol.errors import NOT_STARTED, Fault, RequestError, SetupError
 from commutator.protocol.messages import GENERATE
 from commutator.runtime.address import Endpoint
-from commutator.runtime.client import Connection
+from commutator.runtime.client import Connection, RemoteStream
 from commutator.runtime.discovery import RECORD_VERSION, Instance, static_id
 from commutator.runtime.links import Link, follow
 from commutator.runtime.runtime import Runtime
-from commutator.runtime.stream import RemoteStream
+from commutator.telemetry import tracing
 
 _ANYTHING = msgspec.msgpack.Decoder()
 
@@ -122,6 +122,6 @@ class Client:
                 raise RequestError(Fault.UNAVAILABLE, f"{endpoint} has no instance. Await `wait_for_instances` first.")
             if (chosen := choose(instance_ids)) not in instance_ids:
                 raise RequestError(Fault.UNAVAILABLE, f"{endpoint} has no instance {chosen}.")
-            return self._instances.connections[chosen].call(GENERATE, request, _ANYTHING)
+            return self._instances.connections[chosen].call(GENERATE, request, _ANYTHING, tracing.traceparent())
 
         return Stream(send)

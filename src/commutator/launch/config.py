@@ -9,7 +9,7 @@ from commutator.engines.spec import EngineSpec
 from commutator.frontend.http.options import HttpInput
 from commutator.planner.policy import Size
 from commutator.protocol.messages import Role
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.worker.worker import Timeouts

@@ -1,19 +1,24 @@
 """`in=http`: one frontend, or with `--frontend-workers` several processes on one port."""
 
 import asyncio
+import secrets
 import socket
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from commutator.cluster.cluster import Cluster
+from commutator.dispatch.dispatcher import DispatchState
 from commutator.frontend.http.options import HttpInput
 from commutator.frontend.http.server import HttpServer
-from commutator.frontend.monitoring.monitor import Monitor, Scaling
+from commutator.frontend.monitoring.autoscaling import Autoscaler, Scaling
+from commutator.frontend.monitoring.monitor import Monitor
 from commutator.frontend.monitoring.siblings import Siblings
 from commutator.launch.processes.children import Child, be_child
 from commutator.launch.processes.lifecycle import Signals, run_together
@@ -21,20 +26,21 @@ from commutator.launch.processes.supervisor import Supervisor
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.errors import first_error_only
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
 from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime
+from commutator.runtime.stores.folder import FileStore
 
 _POLL_S = 0.05
 _JOIN_S = 10.0
 
 
 @dataclass(frozen=True)
-class Routing:
-    """All that a catalog is made from."""
+class CatalogSettings:
+    """Holds all that a catalog is made from, in a form that can be sent to another process."""
 
     discovery: str | None
     scope: Endpoint | str | None
@@ -47,19 +53,34 @@ class Routing:
     starts_on_demand: bool
 
     def catalog(self, runtime: Runtime) -> Catalog:
-        catalog = Catalog(runtime, self.scope, self.mode, self.migration_limit, self.split, Fetcher(self.allowed_media))
+        cluster = Cluster(runtime, self.scope, self.mode)
         if self.expected_model:
-            catalog.observer.expect(self.expected_model)
-            catalog.on_demand = self.expected_model if self.starts_on_demand else None
-        return catalog
+            cluster.expect(self.expected_model)
+        on_demand = self.expected_model if self.starts_on_demand else None
+        return Catalog(DispatchState(cluster, self.migration_limit, self.split), Fetcher(self.allowed_media), on_demand)
 
 
 @dataclass(frozen=True)
-class _Task:
-    routing: Routing
+class _Group:
+    """Tells the processes of one command how to find each other."""
+
+    count: int
+    folder: str
+    secret: str
+
+    @asynccontextmanager
+    async def join(self, process: int) -> AsyncIterator[Siblings]:
+        async with Runtime(FileStore(Path(self.folder)), secret=self.secret.encode()) as runtime:
+            yield Siblings(process, self.count, runtime)
+
+
+@dataclass(frozen=True)
+class _ChildTask:
+    settings: CatalogSettings
     http: HttpInput
     drain_s: float
-    siblings: Siblings
+    group: _Group
+    process: int
     listener: int
 
 
@@ -70,53 +91,58 @@ class Frontends:
         self._options = options
         self._server = HttpServer(options)
         self.url = self._server.url
+        self._monitor: Monitor | None = None
 
-    async def serve(self, catalog: Catalog, routing: Routing, drain_s: float, scaling: Scaling) -> None:
-        """Until cancelled. Then they all drain at once."""
-        others = self._server.spare_listeners
-        folder = tempfile.TemporaryDirectory(prefix="commutator-") if others else None
-        monitor = self._monitor = Monitor(catalog, Siblings(0, 1 + len(others), folder.name if folder else ""))
+    async def serve(self, catalog: Catalog, settings: CatalogSettings, drain_s: float, scaling: Scaling) -> None:
+        """Serves until cancelled. Then all the processes drain at once."""
 
         def start(process: int, listener: socket.socket) -> Child:
-            task = _Task(routing, self._options, drain_s, replace(monitor.siblings, process=process), listener.fileno())
+            task = _ChildTask(settings, self._options, drain_s, group, process, listener.fileno())
             return Child(__name__, msgspec.to_builtins(asdict(task)), descriptors=[listener.fileno()])
 
+        others, siblings = self._server.spare_listeners, None
         starters = {process: partial(start, process, listener) for process, listener in enumerate(others, 1)}
-        try:
+        async with AsyncExitStack() as exits:
+            if others:
+                folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="commutator-"))
+                group = _Group(1 + len(others), folder, secrets.token_hex())
+                siblings = await exits.enter_async_context(group.join(0))
+            monitor = self._monitor = Monitor(catalog, siblings)
             with first_error_only():
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(_serve(self._server, monitor, drain_s))
-                    tasks.create_task(monitor.plan(self._options.goals, scaling))
+                    tasks.create_task(Autoscaler(monitor, self._options.goals, scaling).run())
                     tasks.create_task(Supervisor("Frontend", starters, lambda: None, lambda: drain_s).run())
-        finally:
-            if folder:
-                folder.cleanup()
 
     async def all_see(self, model: str) -> None:
         """Waits until the others are connected to as many of its workers as this one."""
-        while self._server.spare_listeners:
-            counts = [snapshot.workers.get(model, 0) for snapshot in await self._monitor.snapshots()]
-            if len(counts) == self._monitor.siblings.count and min(counts) >= counts[-1]:
+        while others := self._server.spare_listeners:
+            counts = [one.workers.get(model, 0) for one in await self._monitor.snapshots()] if self._monitor else []
+            if len(counts) > len(others) and min(counts) >= counts[-1]:
                 return
             await asyncio.sleep(_POLL_S)
 
 
 async def _serve(server: HttpServer, monitor: Monitor, drain_s: float) -> None:
-    await run_together(monitor.siblings.answer(monitor.snapshot), server.serve(monitor, drain_s))
+    await monitor.siblings.offer(monitor.snapshot)
+    await server.serve(monitor, drain_s)
 
 
 def _main(given: Any, announce: Callable[..., None]) -> None:
-    task = msgspec.convert(given, _Task)
+    task = msgspec.convert(given, _ChildTask)
     server = HttpServer(task.http, socket.socket(fileno=task.listener))
 
     async def serve() -> int | None:
-        async with Runtime(make_store(task.routing.discovery), secret=cluster_secret()) as runtime:
-            catalog = task.routing.catalog(runtime)
-            return await run_together(catalog.run(), join(Monitor(catalog, task.siblings)))
+        async with (
+            Runtime(make_store(task.settings.discovery), secret=cluster_secret()) as runtime,
+            task.group.join(task.process) as siblings,
+        ):
+            catalog = task.settings.catalog(runtime)
+            return await run_together(catalog.cluster.run(), join(Monitor(catalog, siblings)))
 
     async def join(monitor: Monitor) -> None:
         # After a restart, connections are waiting. They must not be told that a model which others serve is missing.
-        served = {name for snapshot in await task.siblings.ask() for name in snapshot.workers}
+        served = {name for snapshot in await monitor.siblings.ask() for name in snapshot.workers}
         with suppress(TimeoutError):
             await asyncio.wait_for(monitor.catalog.wait_until(lambda: served <= monitor.catalog.models.keys()), _JOIN_S)
         announce()

@@ -9,9 +9,9 @@ from typing import TypeAlias
 from commutator.frontend.http.options import HttpInput
 from commutator.frontend.local import terminal
 from commutator.frontend.local.batch import BatchJob
-from commutator.frontend.monitoring.monitor import Scaling
+from commutator.frontend.monitoring.autoscaling import Scaling
 from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, StdinInput, TextInput
-from commutator.launch.frontends import Frontends, Routing
+from commutator.launch.frontends import CatalogSettings, Frontends
 from commutator.launch.processes.lifecycle import Part, Signals, run_together
 from commutator.launch.workers.fallback import local_workers
 from commutator.launch.workers.local import LocalWorkers
@@ -25,7 +25,7 @@ from commutator.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
-# An input that talks to one model, and returns the exit status.
+# A session is an input that talks to one model, and returns the exit status.
 Session: TypeAlias = Callable[[Catalog, str], Awaitable[int]]
 
 _MENTION_WAIT_S = 2.0
@@ -39,7 +39,7 @@ class Launch:
         self._config = config
         self._signals = Signals()
         self._store = make_store(config.discovery)
-        # Only to check the flag now.
+        # This only checks the flag, before anything is loaded.
         Fetcher(config.allowed_media)
         self._secret = cluster_secret()
         self._http = Frontends(config.input) if isinstance(config.input, HttpInput) else None
@@ -71,20 +71,20 @@ class Launch:
         listening = workers.listening if workers else Listening()
         async with Runtime(self._store, lambda: listening, self._secret, timeouts.stuck_s) as runtime:
             parts: list[Part] = [workers.run(runtime)] if workers else []
-            routing = self._routing()
-            catalog = routing.catalog(runtime)
-            parts.append(catalog.run())
+            settings = self._catalog_settings()
+            catalog = settings.catalog(runtime)
+            parts.append(catalog.cluster.run())
             if http := self._http:
                 scaling = Scaling(workers.model_name, workers.sizes, workers.resize) if workers else Scaling()
-                parts += [http.serve(catalog, routing, timeouts.drain_s, scaling), self._announce_http(catalog, http)]
+                parts += [http.serve(catalog, settings, timeouts.drain_s, scaling), self._announce_http(catalog, http)]
             elif self._session:
                 parts.append(self._run_session(catalog, self._session))
             return await run_together(*parts)
 
-    def _routing(self) -> Routing:
+    def _catalog_settings(self) -> CatalogSettings:
         config, workers = self._config, self._workers
         remote = config.output if isinstance(config.output, Endpoint) else config.namespace
-        return Routing(
+        return CatalogSettings(
             config.discovery,
             workers.endpoint.namespace if workers else remote,
             config.router_mode,
@@ -125,7 +125,7 @@ class Launch:
         await catalog.wait_until(lambda: name in catalog.models if name else catalog.models)
         mention.cancel()
         if name is None:
-            name, *others = sorted(catalog.discovered_names)
+            name, *others = sorted({pool.card.name for pool in catalog.cluster.pools if not pool.prefills})
             if others:
                 raise SetupError(
                     f"Several models are served: {', '.join([name, *others])}. Choose one with --model-name."
@@ -136,5 +136,5 @@ class Launch:
 async def _own_model(catalog: Catalog, workers: LocalWorkers) -> str:
     await workers.ready.wait()
     name = workers.model_name
-    await catalog.wait_until(lambda: name in catalog.models and catalog.workers_and_helpers_of(name) >= workers.count)
+    await catalog.wait_until(lambda: name in catalog.models and catalog.cluster.count(name) >= workers.count)
     return name

@@ -3,7 +3,6 @@
 import hashlib
 from typing import Annotated
 
-import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from commutator.protocol.messages import MediaKind, Role, Sampling
@@ -55,10 +54,6 @@ class ModelCard(Struct, frozen=True):
     tokens: TokenSpec | None = None
     # Plain text, so that a task which a later version adds does not make the card unreadable.
     tasks: tuple[str, ...] = ("chat", "completions")
-
-    def checksum(self) -> str:
-        """Workers with equal checksums can stand in for each other."""
-        return digest_of(msgspec.json.encode(self, order="sorted"))
 
 
 class WorkerDetails(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""A request's way from text to a worker, and its tokens' way back to text."""
+"""Turns messages into tokens, and tokens into text, reasoning and tool calls."""

@@ -7,17 +7,17 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
-from commutator.protocol.messages import TextRequest, TokenRequest
+from commutator.protocol.context import RequestContext
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 
 Vector: TypeAlias = "array[float]"
 
 
 class TokenLogprob(Struct):
-    """In the shape of OpenAI's chat logprobs."""
+    """This has the shape of an entry in OpenAI's chat logprobs."""
 
     token: str
-    # None for the first token of an echoed prompt.
+    # This is None for the first token of an echoed prompt.
     logprob: float | None
     bytes: list[int] | None = None
 
@@ -33,9 +33,9 @@ class Delta(Struct, gc=False):
     text: str
     finish_reason: str | None = None
     logprobs: list[TokenLogprobs] | None = None
-    # Other fields of a chat delta, such as `tool_calls`.
+    # These are the other fields of a chat delta, such as `tool_calls`.
     extra: dict[str, Any] | None = None
-    # The stop string that ended the choice.
+    # This is the stop string that ended the choice.
     stop: str | None = None
 
 
@@ -49,11 +49,11 @@ class Sink(ABC):
         """Always takes the delta, and never waits. False asks for a `drain` before the next."""
 
     async def drain(self) -> None:  # noqa: B027
-        """Wait until more is welcome."""
+        """Waits until more deltas are welcome."""
 
     @abstractmethod
     def start_over(self) -> bool:
-        """Forget the deltas so far. False if the client has seen some."""
+        """Forgets the deltas so far. Returns False if the client has seen some."""
 
 
 class Usage(Struct):
@@ -68,29 +68,28 @@ class Generation(Struct):
 
     choices: int
     run: Callable[[Sink], Awaitable[Usage]]
-    # Its reservation says where the first choice was routed, once it has been.
-    first: TokenRequest | TextRequest
-    # Zero where only the engine can count.
+    # This is zero where only the engine can count.
     prompt_tokens: int = 0
+    # If so, `run` returns right after the delta with the finish reason, which can share a write with what follows.
+    ends_with_last_delta: bool = False
 
 
 class Pipeline(ABC):
-    """Serves one model card."""
+    """Serves the requests for one pool of workers."""
 
     can_chat = True
 
     async def speed_up(self) -> None:  # noqa: B027
-        """Loads what makes it cheaper. It serves meanwhile."""
+        """Loads what makes requests cheaper. The pipeline serves meanwhile."""
 
     @abstractmethod
-    async def chat(self, request: ChatRequest, request_id: str) -> Generation: ...
+    async def chat(self, context: RequestContext, request: ChatRequest) -> Generation: ...
 
     @abstractmethod
-    async def complete(self, request: CompletionRequest, request_id: str) -> Generation: ...
+    async def complete(self, context: RequestContext, request: CompletionRequest) -> Generation: ...
 
     @abstractmethod
-    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
-        """A vector for each input, and the count of their tokens."""
+    async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]: ...
 
     @abstractmethod
-    async def count_tokens(self, request: ChatRequest, request_id: str) -> int: ...
+    async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int: ...

@@ -1,4 +1,4 @@
-"""A chat's images and audio: fetched here, encoded by a worker, and given their places in the prompt."""
+"""Fetches a chat's images and audio, has them encoded, and gives them their places in the prompt."""
 
 import asyncio
 import base64
@@ -8,13 +8,15 @@ from typing import Any
 
 from msgspec import Struct
 
+from commutator.dispatch.dispatcher import Dispatcher
+from commutator.dispatch.encoding import Attachment
 from commutator.model.card import MediaSpec
 from commutator.multimodal.fetch import Fetcher, decode_base64, refused
-from commutator.pipeline.encoders import Attachment, Encoders
-from commutator.pipeline.tasks import all_of
+from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import Fault, RequestError, unsupported
 from commutator.protocol.messages import MediaSpan, unpack_tokens
 from commutator.protocol.openai import MAX_CHOICES, MEDIA_PARTS, ChatRequest, Request
+from commutator.runtime.tasks import all_of
 
 MAX_MEDIA_PARTS = 32
 MAX_REQUEST_MEDIA_BYTES = 44 << 20
@@ -31,12 +33,14 @@ class Prompt(Struct, frozen=True):
 
 
 class Media:
-    def __init__(self, spec: MediaSpec, fetcher: Fetcher, encoders: Encoders) -> None:
+    def __init__(self, spec: MediaSpec, fetcher: Fetcher, dispatcher: Dispatcher) -> None:
         self._spec = spec
         self._fetcher = fetcher
-        self._encoders = encoders
+        self._dispatcher = dispatcher
 
-    async def expand(self, request: ChatRequest, rendered: bytes, check_length: Callable[[bytes], object]) -> Prompt:
+    async def expand(
+        self, context: RequestContext, request: ChatRequest, rendered: bytes, check_length: Callable[[bytes], object]
+    ) -> Prompt:
         """Replaces each placeholder that the template printed by its file's tokens."""
         spec = self._spec
         parts = [(part, kind) for part in _parts_of(request) if (kind := str(part.get("type"))) in MEDIA_PARTS]
@@ -53,13 +57,13 @@ class Media:
         attachments = []
         for (part, kind), content in zip(parts, await _contents(parts, self._fetcher), strict=True):
             low_detail = isinstance(source := part[kind], dict) and source.get("detail") == "low"
-            # A cryptographic hash, since a collision would show one client's image to another.
+            # The hash is cryptographic, since a collision would show one client's image to another.
             digest = hashlib.sha256(content + bytes([low_detail])).digest()
-            attachments.append(Attachment(spec.encoder, digest, content, low_detail))
+            attachments.append(Attachment(digest, content, low_detail))
         encodings: list[bytes] = []
-        # A few at a time, so that a prompt which cannot fit does not keep the encoders busy for long.
+        # They go a few at a time, so that a prompt which cannot fit does not keep the encoders busy for long.
         while batch := attachments[len(encodings) : len(encodings) + _CONCURRENT_PARTS]:
-            encodings += await all_of(map(self._encoders.tokens, batch))
+            encodings += await all_of(self._dispatcher.encode(context, one) for one in batch)
             check_length(b"".join(encodings))
         spans, position = [], 0
         for attachment, encoded in zip(attachments, encodings, strict=True):
@@ -73,8 +77,8 @@ class Media:
 
 
 async def inline_urls(request: Request, fetcher: Fetcher) -> None:
-    """For an engine that takes the request itself, and would otherwise open any URL that a client names."""
-    # By their keys, since engines guess a part's `type` when it is missing.
+    """Replaces URLs by their content, since a text engine would otherwise open any URL that a client names."""
+    # Parts are found by their keys, since engines guess a part's `type` when it is missing.
     named = [(part, kind) for part in _parts_of(request) for kind in _OTHERWISE if part.get(kind) is not None]
     named = [(part, kind) for part, kind in named if not _url_of(part, kind).startswith("data:")]
     for (part, kind), content in zip(named, await _contents(named, fetcher) if named else (), strict=True):

@@ -1,7 +1,11 @@
-"""From one choice's tokens to its text. This runs for every token."""
+"""Turns one choice's tokens into its text. This runs for every token."""
 
 from array import array
 
+import msgspec
+from msgspec.structs import replace
+
+from commutator.dispatch.job import Receiver
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.model.text.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink, TokenLogprob, TokenLogprobs
@@ -9,15 +13,13 @@ from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0
+OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
 
 
-class ChoiceDecoder:
+class ChoiceDecoder(Receiver[TokenOutput]):
     """Applies every stopping rule itself, so that an engine which misses one is still stopped."""
 
-    __slots__ = (
-        "_detokenizer", "_ending_ids", "_index", "_max_tokens", "_min_tokens", "_sink", "_stops", "_vocabulary",
-        "cached_tokens", "finished", "token_ids",
-    )  # fmt: skip
+    decoder = OUTPUTS
 
     def __init__(self, index: int, stopping: Stopping, vocabulary: Vocabulary, sink: Sink) -> None:
         self._sink = sink
@@ -29,11 +31,28 @@ class ChoiceDecoder:
         self._detokenizer = Detokenizer(vocabulary)
         self._stops = StopFinder(stopping.stop_strings) if stopping.stop_strings else None
         self.token_ids = array("I")
-        self.cached_tokens: int | None = None
-        self.finished = False
+        # The present request's answer starts at this token. Those before it are part of its prompt.
+        self._start = 0
+        self.reasoning_tokens = 0
+        self.finish_reason: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    async def drain(self) -> None:
+        await self._sink.drain()
+
+    def resume(self) -> bytes:
+        # We keep any half character or half stop string, so the text goes on without a seam.
+        return self.token_ids[self._start :].tobytes()
+
+    def start_anew(self) -> bytes:
+        """Returns the tokens so far, for the prompt of a request that continues from them."""
+        self._start = len(self.token_ids)
+        return self.token_ids.tobytes()
 
     def push(self, output: TokenOutput) -> bool:
-        """False when the choice has finished, or the sink wants a pause."""
         token_ids = self.token_ids
         # A resumed request reports its cache hit again, but usage tells of the first.
         if output.cached_tokens is not None and self.cached_tokens is None:
@@ -61,7 +80,7 @@ class ChoiceDecoder:
                 break
         delta = Delta(self._index, text, reason)
         if reason:
-            self.finished = True
+            self.finish_reason = reason
             delta.stop = stops.found if stops else None
             if not delta.stop:
                 delta.text += (stops.flush() if stops else "") + self._detokenizer.flush()
@@ -72,9 +91,40 @@ class ChoiceDecoder:
         return self._sink.put(delta) and not reason
 
     def _describe(self, token_id: int, logprobs: Logprobs) -> TokenLogprobs:
-        chosen = self._chance(token_id, logprobs.chosen)
-        return TokenLogprobs(chosen.token, chosen.logprob, chosen.bytes, [self._chance(*top) for top in logprobs.top])
+        chosen = self._logprob(token_id, logprobs.chosen)
+        return TokenLogprobs(chosen.token, chosen.logprob, chosen.bytes, [self._logprob(*top) for top in logprobs.top])
 
-    def _chance(self, token_id: int, logprob: float) -> TokenLogprob:
+    def _logprob(self, token_id: int, logprob: float) -> TokenLogprob:
         raw = self._vocabulary.bytes_of(token_id)
         return TokenLogprob(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))
+
+
+class ReasoningReceiver(Receiver[TokenOutput]):
+    """Passes tokens to a choice's decoder up to the one that ends the reasoning, without ending the choice."""
+
+    decoder = OUTPUTS
+
+    def __init__(self, choice: ChoiceDecoder, end: int) -> None:
+        self._choice = choice
+        self._end = end
+        self.reached_end = False
+
+    @property
+    def finished(self) -> bool:
+        return self.reached_end or self._choice.finished
+
+    def push(self, output: TokenOutput) -> bool:
+        if self._end in output.token_ids:
+            self.reached_end = True
+            output = replace(
+                output, token_ids=output.token_ids[: output.token_ids.index(self._end) + 1], finish_reason=None
+            )
+        wants_more = self._choice.push(output)
+        self.cached_tokens = self._choice.cached_tokens
+        return wants_more and not self.reached_end
+
+    async def drain(self) -> None:
+        await self._choice.drain()
+
+    def resume(self) -> bytes:
+        return self._choice.resume()

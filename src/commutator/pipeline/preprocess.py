@@ -1,19 +1,37 @@
-"""From an OpenAI request's options to token requests. Only what passes here reaches an engine."""
+"""Turns an OpenAI request's text and options into token requests. Only what passes here reaches an engine."""
 
+import asyncio
 import secrets
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from commutator.model.card import TEMPLATE_FILE, TokenSpec
-from commutator.pipeline.conversation import Conversations
-from commutator.pipeline.pool import WorkerPool
-from commutator.pipeline.prompts import Prompts
-from commutator.protocol.errors import invalid, unsupported
-from commutator.protocol.messages import TOKEN_BYTES, Sampling, Stopping, TokenRequest
-from commutator.protocol.openai import GenerationRequest, Nvext
+from commutator.dispatch.dispatcher import Dispatcher
+from commutator.model.card import TEMPLATE_FILE, TOKENIZER_FILE, VOCABULARY_FILE, TokenSpec
+from commutator.model.text.detokenizer import Vocabulary, VocabularyTable
+from commutator.model.text.tokenizer import Tokenizer
+from commutator.multimodal.fetch import Fetcher
+from commutator.pipeline.conversation import Conversations, Turn
+from commutator.pipeline.media import Media, Prompt
+from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import RequestError, invalid, unsupported
+from commutator.protocol.messages import (
+    TOKEN_BYTES,
+    MediaSpan,
+    Sampling,
+    Stopping,
+    TokenizeRequest,
+    TokenRequest,
+    pack_tokens,
+)
+from commutator.protocol.openai import ChatRequest, GenerationRequest, Nvext
 
-# OpenAI's options, then vLLM's, that would change the answer, and the values with which they do not.
+# Longer text is tokenized on a thread, so that other streams keep flowing.
+_INLINE_CHARACTERS = 32_000
+# No real text has this many characters a token, so longer text is refused without being tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 128
+# These options of OpenAI and vLLM would change the answer, except with the values listed.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -34,20 +52,95 @@ _NO_EXTENSIONS = Nvext()
 
 
 class Preprocessor:
-    def __init__(self, spec: TokenSpec, files: dict[str, bytes], pool: WorkerPool) -> None:
+    def __init__(self, spec: TokenSpec, files: dict[str, bytes], dispatcher: Dispatcher, fetcher: Fetcher) -> None:
         self._spec = spec
-        self.prompts = Prompts(spec, files, pool)
-        self.conversations = Conversations(spec, files, self.prompts.vocabulary) if TEMPLATE_FILE in files else None
+        self._dispatcher = dispatcher
+        # Some templates print their markers through variables.
+        printed = "".join([files.get(TEMPLATE_FILE, b"").decode(), *spec.special_tokens.values()])
+        self._tokenizer = Tokenizer(files[TOKENIZER_FILE].decode(), printed) if TOKENIZER_FILE in files else None
+        self.vocabulary = (
+            self._tokenizer.vocabulary
+            if self._tokenizer
+            else Vocabulary(msgspec.msgpack.decode(files[VOCABULARY_FILE], type=VocabularyTable))
+        )
+        self._bos = spec.special_tokens.get("bos_token")
+        self._media = Media(spec.media, fetcher, dispatcher) if spec.media else None
+        self.conversations = Conversations(spec, files, self.vocabulary) if TEMPLATE_FILE in files else None
+
+    async def speed_up(self) -> None:
+        if self._tokenizer:
+            await asyncio.to_thread(self._tokenizer.speed_up)
+
+    async def chat_prompt(self, context: RequestContext, request: ChatRequest) -> tuple[Turn, Prompt]:
+        if self.conversations is None:
+            raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
+        turn, salt = self.conversations.plan(request), request.cache_salt or ""
+        # The template prints the special tokens that it wants.
+        tokens = await self._tokenize(context, turn.text, "messages", add_special_tokens=False, salt=salt)
+        if self._media is None:
+            return turn, Prompt(tokens)
+        return turn, await self._media.expand(context, request, tokens, partial(self.check_length, param="messages"))
+
+    async def _tokenize(
+        self, context: RequestContext, text: str, param: str, *, add_special_tokens: bool, salt: str = ""
+    ) -> bytes:
+        if len(text) > self._spec.context_length * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{len(text)} characters", param)
+        if self._tokenizer is None:
+            return await self._dispatcher.tokenize(context, TokenizeRequest(text, add_special_tokens))
+        if len(text) > _INLINE_CHARACTERS:
+            return await asyncio.to_thread(
+                self._tokenizer.encode, text, add_special_tokens=add_special_tokens, salt=salt
+            )
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, salt=salt)
+
+    async def plain_prompt(
+        self, context: RequestContext, prompt: str | list[int], param: str, *, room: int = 1
+    ) -> bytes:
+        """Tokenizes a prompt that no template has touched."""
+        if not isinstance(prompt, str):
+            return self.check_length(pack_tokens(self._check_ids(prompt, param)), param, room)
+        tokens = await self._tokenize(context, prompt, param, add_special_tokens=True)
+        first, second = tokens[:TOKEN_BYTES], tokens[TOKEN_BYTES : 2 * TOKEN_BYTES]
+        if self._bos and first == second and prompt.startswith(self._bos) and not prompt.startswith(self._bos * 2):
+            # The client rendered a template itself, and the tokenizer has added another BOS.
+            tokens = tokens[TOKEN_BYTES:]
+        return self.check_length(tokens, param, room)
+
+    def check_length(self, prompt: bytes, param: str, room: int = 1) -> bytes:
+        if not prompt:
+            raise invalid("The prompt is empty. Send at least one token.", param)
+        if (length := len(prompt) // TOKEN_BYTES) + room > self._spec.context_length:
+            raise self._too_long(f"{length} tokens", param)
+        return prompt
+
+    def _check_ids(self, token_ids: list[int], param: str) -> list[int]:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._spec.vocab_size:
+            raise invalid(f"Token ids in `{param}` must be between 0 and {self._spec.vocab_size - 1}.", param)
+        return token_ids
+
+    def _too_long(self, size: str, param: str) -> RequestError:
+        return invalid(
+            f"The prompt has {size}, but this model's maximum context length is {self._spec.context_length} tokens, "
+            "any answer included. Shorten the prompt.",
+            param,
+            "context_length_exceeded",
+        )
 
     def token_requests(
-        self, request: GenerationRequest, prompt: bytes, schema: str | None, request_id: str
+        self,
+        id_prefix: str,
+        request: GenerationRequest,
+        prompt: bytes,
+        schema: str | None,
+        media: tuple[MediaSpan, ...] = (),
     ) -> list[TokenRequest]:
-        """One for each of the `n` choices."""
+        """Returns one request for each of the `n` choices."""
         request.refuse(_NEUTRAL_VALUES, "commutator cannot honour it")
         stopping = self._stopping(request, len(prompt) // TOKEN_BYTES)
         if schema and (stopping.min_tokens or stopping.ignore_eos):
             raise unsupported("min_tokens" if stopping.min_tokens else "ignore_eos", "a schema decides where JSON ends")
-        self.prompts.check_ids(list(request.logit_bias or ()), "logit_bias")
+        self._check_ids(list(request.logit_bias or ()), "logit_bias")
         defaults = self._spec.sampling
         sampling = Sampling(
             temperature=defaults.temperature if request.temperature is None else request.temperature,
@@ -63,13 +156,14 @@ class Preprocessor:
         )
         return [
             TokenRequest(
-                f"{request_id}-{choice}",
+                f"{id_prefix}-{choice}",
                 prompt,
                 stopping,
                 _for_choice(sampling, choice),
                 logprobs=request.logprob_alternatives,
                 json_schema=schema,
                 salt=request.cache_salt or "",
+                media=media,
             )
             for choice in range(request.n or 1)
         ]
@@ -89,7 +183,7 @@ class Preprocessor:
             max_tokens,
             min_tokens,
             self._spec.eos_token_ids,
-            tuple(self.prompts.check_ids(request.stop_token_ids or [], "stop_token_ids")),
+            tuple(self._check_ids(request.stop_token_ids or [], "stop_token_ids")),
             bool(request.ignore_eos or nvext.ignore_eos),
             tuple(filter(None, stops)),
         )

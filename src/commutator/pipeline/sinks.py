@@ -45,8 +45,7 @@ class Parsing(_Relay):
         self._min_tokens = stopping.min_tokens
         self._several_calls = several_calls
         self._calls = 0
-        self.reasoning_tokens = 0
-        # The one that feeds this sink. Set it before the first delta.
+        # This is the decoder that feeds this sink. It must be set before the first delta.
         self.decoder: ChoiceDecoder
 
     def put(self, delta: Delta) -> bool:
@@ -63,9 +62,9 @@ class Parsing(_Relay):
         stop = self._stops.found if self._stops else None
         reason = "stop" if stop else delta.finish_reason
         if reason or delta.logprobs:
-            self.decoder.finished = reason is not None
             last = deltas.pop() if deltas else Delta(delta.index, "")
             reason = "tool_calls" if self._calls and reason == "stop" else reason
+            self.decoder.finish_reason = reason
             deltas.append(Delta(delta.index, last.text, reason, delta.logprobs, last.extra, stop))
         return all([self._sink.put(one) for one in deltas]) and not stop  # noqa: C419
 
@@ -79,7 +78,7 @@ class Parsing(_Relay):
                 yield Piece(Kind.CONTENT, held)
             self._calls += kind is Kind.CALL
             if kind is Kind.REASONING:
-                self.reasoning_tokens = tokens
+                self.decoder.reasoning_tokens = tokens
             if text and (self._several_calls or self._calls < 2 or kind in (Kind.CONTENT, Kind.REASONING)):
                 yield Piece(kind, text)
             if stops and stops.found:

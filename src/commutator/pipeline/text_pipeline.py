@@ -8,16 +8,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from commutator.dispatch.dispatcher import Dispatcher
+from commutator.dispatch.job import LastOutput, Receiver
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.generation import Delta, Generation, Pipeline, Sink, TokenLogprob, TokenLogprobs, Usage, Vector
 from commutator.pipeline.media import inline_urls
-from commutator.pipeline.migration import Migrator
-from commutator.pipeline.observer import Hits, current
+from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import TEXT_BLOCK_SIZE, Task, TextRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
-from commutator.runtime.stream import RemoteStream
 
 
 class _Logprobs(Struct):
@@ -38,12 +38,12 @@ class _Logprobs(Struct):
         ]
 
 
-class _Choice(Struct):
+class _ChunkChoice(Struct):
     index: int = 0
     delta: dict[str, Any] | None = None
     text: str | None = None
     finish_reason: str | None = None
-    # vLLM's, and TensorRT-LLM's: a stop string or a token id.
+    # vLLM and TensorRT-LLM give a stop string or a token id here.
     stop_reason: Any = None
     logprobs: _Logprobs | None = None
 
@@ -52,14 +52,21 @@ class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
 
+class _CompletionDetails(Struct):
+    reasoning_tokens: int | None = None
+
+
 class _Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
+    # SGLang reports these here.
+    reasoning_tokens: int | None = None
 
 
 class _Chunk(Struct):
-    choices: list[_Choice]
+    choices: list[_ChunkChoice]
     usage: _Usage | None = None
 
 
@@ -88,94 +95,94 @@ class _Nowhere(Sink):
         return True
 
 
-_CHUNKS = msgspec.msgpack.Decoder(_Chunk)
 _EMBEDDINGS = msgspec.msgpack.Decoder(_Embeddings)
 
 
 class TextPipeline(Pipeline):
-    def __init__(self, migrator: Migrator, hits: Hits, fetcher: Fetcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, fetcher: Fetcher) -> None:
+        self._dispatcher = dispatcher
         self._fetcher = fetcher
-        self._hits = hits
-        self._migrator = migrator
 
-    async def chat(self, request: ChatRequest, request_id: str) -> Generation:
+    async def chat(self, context: RequestContext, request: ChatRequest) -> Generation:
         await inline_urls(request, self._fetcher)
         # Templates put the tools before the messages.
-        return self._prepare("chat", request, request_id, [request.body.get("tools"), request.body["messages"]], 1)
+        return self._prepare(context, "chat", request, [request.body.get("tools"), request.body["messages"]], 1)
 
-    async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
+    async def complete(self, context: RequestContext, request: CompletionRequest) -> Generation:
         prompts = request.prompts()
-        return self._prepare("completions", request, request_id, prompts[0], len(prompts))
+        return self._prepare(context, "completions", request, prompts[0], len(prompts))
 
-    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
+    async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]:
         request.inputs()
         await inline_urls(request, self._fetcher)
-        sent = TextRequest(request_id, msgspec.json.encode({**request.body, "encoding_format": "float"}), "embeddings")
-        result = await self._migrator.last_output(sent, _EMBEDDINGS)
-        vectors = [array("f", item.embedding) for item in sorted(result.data, key=lambda item: item.index)]
-        return vectors, (result.usage or _Usage()).prompt_tokens
+        sent = TextRequest(context.id, msgspec.json.encode({**request.body, "encoding_format": "float"}), "embeddings")
+        await self._dispatcher.generate(context, sent, receiver := LastOutput(_EMBEDDINGS))
+        result = receiver.output()
+        context.prompt_tokens = (result.usage or _Usage()).prompt_tokens
+        return [array("f", item.embedding) for item in sorted(result.data, key=lambda item: item.index)]
 
-    async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
+    async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
         """Only the engine can count, and it does so by starting to answer."""
-        generation = await self.chat(ChatRequest.parse({**request.body, "max_tokens": 1}), request_id)
+        generation = await self.chat(context, ChatRequest.parse({**request.body, "max_tokens": 1}))
         return (await generation.run(_Nowhere())).prompt_tokens
 
     def _prepare(
-        self, task: Task, request: GenerationRequest, request_id: str, prompt: Any, prompts: int
+        self, context: RequestContext, task: Task, request: GenerationRequest, prompt: Any, prompts: int
     ) -> Generation:
         hashes = extend_block_hashes([], msgspec.json.encode(prompt), TEXT_BLOCK_SIZE, request.cache_salt or "")
         choices = prompts * (request.n or 1)
-        sent = TextRequest(request_id, msgspec.json.encode(request.body), task, hashes)
-        return Generation(choices, partial(self._run, sent, choices), sent)
+        sent = TextRequest(context.id, msgspec.json.encode(request.body), task, hashes)
+        return Generation(choices, partial(self._run, context, sent, choices))
 
-    async def _run(self, request: TextRequest, choices: int, sink: Sink) -> Usage:
-        usage = Usage()
-        unfinished = set(range(choices))
+    async def _run(self, context: RequestContext, request: TextRequest, choices: int, sink: Sink) -> Usage:
+        chunks = _ChunkReceiver(choices, sink)
+        context.answers = list(chunks.counts)
+        await self._dispatcher.generate(context, request, chunks)
+        for index in range(choices):
+            if index not in chunks.finish_reasons:
+                sink.put(Delta(index, "", chunks.finish_reasons.setdefault(index, "stop")))
+        usage = chunks.usage
+        chunks.counts[0].tokens += max(0, usage.completion_tokens - context.output_tokens)
+        context.prompt_tokens, context.cached_tokens = usage.prompt_tokens, chunks.cached_tokens or 0
+        context.finish_reason = ",".join(sorted(set(chunks.finish_reasons.values())))
+        reasoning_tokens = (usage.completion_tokens_details or usage).reasoning_tokens or usage.reasoning_tokens
+        return Usage(usage.prompt_tokens, usage.completion_tokens, context.cached_tokens, reasoning_tokens or 0)
 
-        details = None
+
+class _ChunkReceiver(Receiver[_Chunk]):
+    decoder = msgspec.msgpack.Decoder(_Chunk)
+
+    def __init__(self, choices: int, sink: Sink) -> None:
+        self._sink = sink
+        self.usage = _Usage()
         # Until the engine gives its count, a chunk stands for a token.
-        counts = [_Count() for _ in range(choices)]
-        if observation := current.get():
-            observation.answers += counts
+        self.counts = [_Count() for _ in range(choices)]
+        self.finish_reasons: dict[int, str] = {}
 
-        def translate(chunk: _Chunk) -> bool:
-            nonlocal details
-            if reported := chunk.usage:
-                usage.prompt_tokens = reported.prompt_tokens
-                usage.completion_tokens = reported.completion_tokens
-                details = reported.prompt_tokens_details
-            wants_more = True
-            for choice in chunk.choices:
-                if choice.index in unfinished:
-                    if choice.finish_reason:
-                        unfinished.remove(choice.index)
-                    delta = _as_delta(choice)
-                    counts[choice.index].tokens += bool(delta.text or delta.extra)
-                    wants_more = sink.put(delta)
-            return wants_more
+    def push(self, output: _Chunk) -> bool:
+        if usage := output.usage:
+            self.usage, self.prompt_tokens = usage, usage.prompt_tokens
+            self.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
+        wants_more = True
+        for choice in output.choices:
+            if 0 <= choice.index < len(self.counts) and choice.index not in self.finish_reasons:
+                if choice.finish_reason:
+                    self.finish_reasons[choice.index] = choice.finish_reason
+                delta = _as_delta(choice)
+                self.counts[choice.index].tokens += bool(delta.text or delta.extra)
+                wants_more = self._sink.put(delta)
+        return wants_more
 
-        async def read(chunks: RemoteStream[_Chunk]) -> None:
-            while await chunks.forward(translate):
-                await sink.drain()
+    async def drain(self) -> None:
+        await self._sink.drain()
 
-        def start_over() -> bool:
-            """A text engine cannot be told to continue, so only an answer that nobody has seen can be made again."""
-            unfinished.update(range(choices))
-            return sink.start_over()
-
-        await self._migrator.run(request, _CHUNKS, read, start_over)
-        if observation:
-            observation.prompt_tokens = usage.prompt_tokens
-            counts[0].tokens += max(0, usage.completion_tokens - sum(map(len, counts)))
-        if details and details.cached_tokens is not None and request.reservation:
-            usage.cached_tokens = details.cached_tokens
-            self._hits.add(request.reservation, usage.prompt_tokens, usage.cached_tokens)
-        for index in sorted(unfinished):
-            sink.put(Delta(index, "", "stop"))
-        return usage
+    def resume(self) -> bytes | None:
+        """A text engine cannot be told to continue, so only an answer that nobody has seen can be made again."""
+        self.finish_reasons.clear()
+        return b"" if self._sink.start_over() else None
 
 
-def _as_delta(choice: _Choice) -> Delta:
+def _as_delta(choice: _ChunkChoice) -> Delta:
     fields = {name: value for name, value in (choice.delta or {}).items() if value not in (None, []) and name != "role"}
     text = fields.pop("content", choice.text or "")
     if not isinstance(text, str):

@@ -1,32 +1,28 @@
-"""The pipeline for engines that take token ids: render, tokenize, route, detokenize."""
+"""The pipeline for engines that take token ids: it tokenizes a request, dispatches each choice, and detokenizes."""
 
 import asyncio
 from array import array
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
+from commutator.dispatch.dispatcher import Dispatcher
+from commutator.dispatch.encoding import Attachment
+from commutator.dispatch.job import LastOutput
 from commutator.model.parsing.parser import Parser
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
-from commutator.pipeline.conversation import Turn
-from commutator.pipeline.encoders import Attachment
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
-from commutator.pipeline.helpers import Helpers, Preparation
-from commutator.pipeline.media import Media, Prompt
-from commutator.pipeline.migration import Migrator
-from commutator.pipeline.observer import Hits, current
-from commutator.pipeline.postprocess import ChoiceDecoder
+from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder, ReasoningReceiver
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
-from commutator.pipeline.tasks import all_of
-from commutator.protocol.errors import invalid, unsupported
+from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
-from commutator.runtime.stream import RemoteStream
+from commutator.runtime.tasks import all_of
 
-_OUTPUTS = msgspec.msgpack.Decoder(TokenOutput)
-# Of one request, so that a long list does not fill the queue that all requests share.
+# One request's long list of inputs must not fill the queue that all requests share.
 _CONCURRENT_INPUTS = 128
 
 
@@ -34,185 +30,115 @@ class _Choice(Struct):
     request: TokenRequest
     vocabulary: Vocabulary
     wrap: Callable[[Sink], Sink] | None = None
-    free_until: int | None = None
+    end_of_reasoning: int | None = None
     attachments: tuple[Attachment, ...] = ()
-    reasoning_tokens: int = 0
 
 
 class TokenPipeline(Pipeline):
-    def __init__(
-        self, preprocessor: Preprocessor, migrator: Migrator, hits: Hits, helpers: Helpers, media: Media | None
-    ) -> None:
-        self._helpers = helpers
-        self._media = media
-        self._hits = hits
+    def __init__(self, preprocessor: Preprocessor, dispatcher: Dispatcher) -> None:
         self._preprocessor = preprocessor
-        self._prompts = preprocessor.prompts
-        self._migrator = migrator
+        self._dispatcher = dispatcher
         self.can_chat = preprocessor.conversations is not None
 
     async def speed_up(self) -> None:
-        await self._prompts.speed_up()
+        await self._preprocessor.speed_up()
 
-    async def chat(self, request: ChatRequest, request_id: str) -> Generation:
+    async def chat(self, context: RequestContext, request: ChatRequest) -> Generation:
         request.refuse({"echo": (False,)}, "it is for /v1/completions")
-        turn, prompt = await self._render(request)
-        self._prompts.check_length(prompt.tokens, "messages")
-        requests = self._preprocessor.token_requests(request, prompt.tokens, turn.schema, request_id)
-        for one in requests:
-            one.media = prompt.spans
-        vocabulary, wrap = self._prompts.vocabulary, None
+        turn, prompt = await self._preprocessor.chat_prompt(context, request)
+        self._preprocessor.check_length(prompt.tokens, "messages")
+        requests = self._preprocessor.token_requests(context.id, request, prompt.tokens, turn.schema, prompt.spans)
+        vocabulary, wrap = self._preprocessor.vocabulary, None
         if syntax := turn.syntax:
             special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
             vocabulary = vocabulary.showing(special)
             stopping = requests[0].stopping
-            for one in requests:
-                one.stopping = msgspec.structs.replace(stopping, stop_strings=())
+            requests = [replace(one, stopping=replace(stopping, stop_strings=())) for one in requests]
 
             def wrap(sink: Sink) -> Sink:
                 several = request.parallel_tool_calls is not False
                 return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
         choices = [_Choice(one, vocabulary, wrap, turn.free_until, prompt.attachments) for one in requests]
-        return self._generation(choices, request.n)
+        return self._generation(context, choices, request.n)
 
-    async def count_tokens(self, request: ChatRequest, request_id: str) -> int:
-        return len((await self._render(request))[1].tokens) // TOKEN_BYTES
+    async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
+        _, prompt = await self._preprocessor.chat_prompt(context, request)
+        return len(prompt.tokens) // TOKEN_BYTES
 
-    async def _render(self, request: ChatRequest) -> tuple[Turn, Prompt]:
-        if self._preprocessor.conversations is None:
-            raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
-        turn = self._preprocessor.conversations.plan(request)
-        # The template prints the special tokens that it wants.
-        tokens = await self._prompts.tokenize(
-            turn.text, "messages", add_special_tokens=False, salt=request.cache_salt or ""
-        )
-        if self._media is None:
-            return turn, Prompt(tokens)
-        return turn, await self._media.expand(
-            request, tokens, lambda part: self._prompts.check_length(part, "messages")
-        )
-
-    async def complete(self, request: CompletionRequest, request_id: str) -> Generation:
+    async def complete(self, context: RequestContext, request: CompletionRequest) -> Generation:
         if request.echo and request.logprob_alternatives is not None:
             raise unsupported("echo", "engines give no log-probabilities for a prompt. Leave out `logprobs`")
-        choices = []
+        preprocessor, choices = self._preprocessor, []
         for number, given in enumerate(request.prompts()):
-            prompt = await self._prompts.plain(given, "prompt")
-            requests = self._preprocessor.token_requests(
-                request, prompt, request.output_schema, f"{request_id}-{number}"
-            )
+            prompt = await preprocessor.plain_prompt(context, given, "prompt")
+            requests = preprocessor.token_requests(f"{context.id}-{number}", request, prompt, request.output_schema)
             wrap = self._echo(given) if request.echo else None
-            choices += [_Choice(one, self._prompts.vocabulary, wrap) for one in requests]
-        return self._generation(choices, request.n)
+            choices += [_Choice(one, preprocessor.vocabulary, wrap) for one in requests]
+        return self._generation(context, choices, request.n)
 
     def _echo(self, prompt: str | list[int]) -> Callable[[Sink], Sink]:
-        decoder = Detokenizer(self._prompts.vocabulary)
+        decoder = Detokenizer(self._preprocessor.vocabulary)
         text = prompt if isinstance(prompt, str) else "".join(map(decoder.push, prompt)) + decoder.flush()
         return lambda sink: Echoing(sink, text)
 
-    async def embed(self, request: EmbeddingRequest, request_id: str) -> tuple[list[Vector], int]:
+    async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]:
         places = asyncio.Semaphore(_CONCURRENT_INPUTS)
         prompts = []
         for given in request.inputs():
-            prompts.append(await self._prompts.plain(given, "input", room=0))
+            prompts.append(await self._preprocessor.plain_prompt(context, given, "input", room=0))
             await asyncio.sleep(0)
+        context.prompt_tokens = sum(map(len, prompts)) // TOKEN_BYTES
 
         async def embed(number: int, prompt: bytes) -> Vector:
             async with places:
-                sent = TokenRequest(f"{request_id}-{number}", prompt, Stopping(max_tokens=1))
-                output = await self._migrator.last_output(sent, _OUTPUTS)
-            return array("f", output.embedding or b"")
+                sent = TokenRequest(f"{context.id}-{number}", prompt, Stopping(max_tokens=1))
+                await self._dispatcher.generate(context, sent, receiver := LastOutput(OUTPUTS))
+            return array("f", receiver.output().embedding or b"")
 
-        vectors = await all_of(embed(*numbered) for numbered in enumerate(prompts))
-        _note_prompt(prompt_tokens := sum(map(len, prompts)) // TOKEN_BYTES)
-        return vectors, prompt_tokens
+        return await all_of(embed(*numbered) for numbered in enumerate(prompts))
 
-    def _generation(self, choices: list[_Choice], each_prompt: int | None) -> Generation:
+    def _generation(self, context: RequestContext, choices: list[_Choice], each_prompt: int | None) -> Generation:
         # A prompt counts once, however many choices it has.
-        prompt_tokens = sum([choice.request.prompt_length for choice in choices[::each_prompt]])
-        _note_prompt(prompt_tokens)
+        context.prompt_tokens = sum([choice.request.prompt_length for choice in choices[::each_prompt]])
 
         async def run(sink: Sink) -> Usage:
-            if len(choices) == 1:
-                decoder = await self._run_choice(0, choices[0], sink)
-                return Usage(
-                    prompt_tokens, len(decoder.token_ids), decoder.cached_tokens or 0, choices[0].reasoning_tokens
-                )
-            decoders = await all_of(self._run_choice(*numbered, sink) for numbered in enumerate(choices))
-            return Usage(
-                prompt_tokens,
-                completion_tokens=sum(len(decoder.token_ids) for decoder in decoders),
-                cached_tokens=sum(decoder.cached_tokens or 0 for decoder in decoders[::each_prompt]),
-                reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+            decoders = [_decoder(index, choice, sink) for index, choice in enumerate(choices)]
+            context.answers = [decoder.token_ids for decoder in decoders]
+            try:
+                if len(choices) == 1:
+                    await self._answer(context, choices[0], decoders[0])
+                else:
+                    await all_of(self._answer(context, *pair) for pair in zip(choices, decoders, strict=True))
+            finally:
+                context.cached_tokens = sum([decoder.cached_tokens or 0 for decoder in decoders[::each_prompt]])
+            context.finish_reason = ",".join(sorted({decoder.finish_reason or "" for decoder in decoders}))
+            reasoning_tokens = sum([decoder.reasoning_tokens for decoder in decoders])
+            return Usage(context.prompt_tokens, context.output_tokens, context.cached_tokens, reasoning_tokens)
+
+        return Generation(len(choices), run, context.prompt_tokens, ends_with_last_delta=len(choices) == 1)
+
+    async def _answer(self, context: RequestContext, choice: _Choice, decoder: ChoiceDecoder) -> None:
+        request, generate, end = choice.request, self._dispatcher.generate, choice.end_of_reasoning
+        if end is None:
+            await generate(context, request, decoder, choice.attachments)
+        else:
+            # The reasoning is a request of its own with no schema, which works on any engine.
+            stopping = replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, end))
+            reasoning = ReasoningReceiver(decoder, end)
+            await generate(
+                context, replace(request, stopping=stopping, json_schema=None), reasoning, choice.attachments
             )
-
-        return Generation(len(choices), run, choices[0].request, prompt_tokens)
-
-    async def _run_choice(self, index: int, choice: _Choice, sink: Sink) -> ChoiceDecoder:
-        request = choice.request
-        sink = choice.wrap(sink) if choice.wrap else sink
-        decoder = ChoiceDecoder(index, request.stopping, choice.vocabulary, sink)
-        if observation := current.get():
-            observation.answers.append(decoder.token_ids)
-        parsing = sink if choice.wrap and isinstance(sink, Parsing) else None
-        if parsing:
-            parsing.decoder = decoder
-        if choice.free_until is None or await self._reason(choice, choice.free_until, decoder, sink):
-            await self._stream(choice, request.after(decoder.token_ids.tobytes()), decoder, decoder.push, sink)
+            decoder.cached_tokens = reasoning.cached_tokens
+            if reasoning.reached_end and not decoder.finished:
+                await generate(context, request.after(decoder.start_anew()), decoder, choice.attachments, begun=True)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
-        if request.reservation and decoder.cached_tokens is not None and not request.generated:
-            self._hits.add(request.reservation, request.prompt_length, decoder.cached_tokens)
-        if request.handoff and not request.generated:
-            decoder.cached_tokens = max(decoder.cached_tokens or 0, request.handoff.cached_tokens)
-        choice.reasoning_tokens = parsing.reasoning_tokens if parsing else 0
-        return decoder
-
-    async def _reason(self, choice: _Choice, last: int, decoder: ChoiceDecoder, sink: Sink) -> bool:
-        """A request of its own with no schema, which works on any engine. True if the answer is still to come."""
-        request = choice.request
-        stopping = msgspec.structs.replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, last))
-
-        def push(output: TokenOutput) -> bool:
-            if last in decoder.token_ids[-1:]:
-                return False
-            if last in output.token_ids:
-                del output.token_ids[output.token_ids.index(last) + 1 :]
-                output.finish_reason = None
-            return decoder.push(output)
-
-        # Changed in place, because the response's headers tell of this very request.
-        bound = request.stopping, request.json_schema
-        request.stopping, request.json_schema = stopping, None
-        await self._stream(choice, request, decoder, push, sink, lambda: last in decoder.token_ids[-1:])
-        request.stopping, request.json_schema = bound
-        return not decoder.finished and last in decoder.token_ids[-1:]
-
-    async def _stream(
-        self,
-        choice: _Choice,
-        request: TokenRequest,
-        decoder: ChoiceDecoder,
-        push: Callable[[TokenOutput], bool],
-        sink: Sink,
-        done: Callable[[], bool] = lambda: False,
-    ) -> None:
-        start = len(decoder.token_ids)
-
-        async def read(outputs: RemoteStream[TokenOutput]) -> None:
-            while not done() and await outputs.forward(push) and not decoder.finished:
-                await sink.drain()
-
-        def prepare_to_resume() -> bool:
-            # The decoder stays, with any half character or half stop string that it holds.
-            request.generated = decoder.token_ids[start:].tobytes()
-            return True
-
-        preparation = Preparation(self._helpers, request, choice.attachments)
-        await self._migrator.run(request, _OUTPUTS, read, prepare_to_resume, begun=start > 0, preparation=preparation)
 
 
-def _note_prompt(tokens: int) -> None:
-    if observation := current.get():
-        observation.prompt_tokens = tokens
+def _decoder(index: int, choice: _Choice, sink: Sink) -> ChoiceDecoder:
+    sink = choice.wrap(sink) if choice.wrap else sink
+    decoder = ChoiceDecoder(index, choice.request.stopping, choice.vocabulary, sink)
+    if choice.wrap and isinstance(sink, Parsing):
+        sink.decoder = decoder
+    return decoder

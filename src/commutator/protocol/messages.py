@@ -140,7 +140,7 @@ class Reserved(Struct, gc=False):
         self.queued_tokens += other.queued_tokens
 
 
-class TokenRequest(Struct, omit_defaults=True):
+class TokenRequest(Struct, frozen=True, omit_defaults=True):
     """One choice of one prompt."""
 
     id: str
@@ -206,7 +206,7 @@ class TokenizeRequest(Struct):
     add_special_tokens: bool
 
 
-class TextRequest(Struct):
+class TextRequest(Struct, frozen=True):
     """For an engine that does its own templating and tokenizing: an OpenAI request as JSON.
 
     Its outputs are the chunks of OpenAI's streamed response, or the whole response for embeddings.

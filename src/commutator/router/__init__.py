@@ -1,1 +1,1 @@
-"""Chooses a worker for each request. A state machine with no I/O and no clock."""
+"""Chooses a worker for each request. It is a state machine with no I/O and no clock."""

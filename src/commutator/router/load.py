@@ -9,19 +9,22 @@ from commutator.protocol.messages import Reserved
 from commutator.router.index import Target
 
 
-class Ticket(Struct, eq=False):
-    """One request, from its arrival at the router to its end."""
+class QueuedRequest(Struct, eq=False):
+    """What the router knows of one attempt at a request, from its arrival in the queue to its end."""
 
     prompt_tokens: int
     hashes: list[int]
-    # Set once a target is chosen.
+    priority: int = 0
+    # It has waited its turn once already, or continues an answer.
+    resumed: bool = False
+    # The rest is set when the router reserves a target for it.
     load: "Load | None" = None
     new_tokens: int = 0
-    # On the target that had most of it cached, for those who ask why it went where it did.
+    # This is `new_tokens` on the target with the longest cached prefix, and serves to explain the choice.
     fewest_new_tokens: int = 0
     # It has to wait there for a place in the batch.
     waits: bool = False
-    # Set with the first output: its time, and the context that the target held then.
+    # This holds the time of the first output, and the context that the target held then.
     decoding: tuple[float, int] | None = None
     # A prefill worker computes its new tokens.
     remote: bool = False
@@ -35,15 +38,14 @@ class Ticket(Struct, eq=False):
 class Load:
     target: Target
     max_requests: int | None
-    # By this router, and by all others as the worker last reported.
+    # These are the reservations of this router, and of all others as the worker last reported them.
     own: Reserved = field(default_factory=Reserved)
     others: Reserved = field(default_factory=Reserved)
-    prefilling: set[Ticket] = field(default_factory=set)
-    # When it started on the prompts that are queued now.
+    prefilling: set[QueuedRequest] = field(default_factory=set)
+    # This is when the target started on the prompts that are queued there now.
     queue_started_s: float = 0.0
-    # Set when it refuses a request for overload.
-    resting_until_s: float = float("-inf")
-    # The number of the last choice that fell on this target.
+    back_off_until_s: float = float("-inf")
+    # The router numbers its choices, and this is the last that fell on this target.
     last_choice: int = 0
 
     @property
@@ -64,20 +66,20 @@ class Load:
 
     @property
     def full(self) -> bool:
-        """Of our own requests. A router that waited for another's to end would always hear of the free place last."""
+        """Only our own requests count, since we would always be the last to hear that another router's had ended."""
         return self.max_requests is not None and self.own.requests >= self.max_requests
 
-    def prefill_elsewhere(self, ticket: Ticket, remote: bool) -> None:
-        self.own.queued_tokens -= ticket.queued_tokens
-        ticket.remote = remote
-        self.own.queued_tokens += ticket.queued_tokens
+    def prefill_elsewhere(self, request: QueuedRequest, remote: bool) -> None:
+        self.own.queued_tokens -= request.queued_tokens
+        request.remote = remote
+        self.own.queued_tokens += request.queued_tokens
 
     def expected_overlap(self, hashes: list[int], cached_blocks: int) -> int:
         """A prefix that is being computed here counts as cached, though no event has said so yet."""
         overlap = cached_blocks
-        for ticket in self.prefilling:
-            other = ticket.hashes
-            if len(hashes) > overlap < len(other) and hashes[overlap] == other[overlap] and not ticket.remote:
+        for request in self.prefilling:
+            other = request.hashes
+            if len(hashes) > overlap < len(other) and hashes[overlap] == other[overlap] and not request.remote:
                 overlap = _common_prefix(hashes, other, overlap, min(len(hashes), len(other)))
         return overlap
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from commutator.router.cost import LEAST_TIMED_TOKENS
-from commutator.router.load import Ticket
+from commutator.router.load import QueuedRequest
 from commutator.router.router import Router
 
 # The calls and the extra step that a split takes, however short the prompt.
@@ -24,32 +24,32 @@ class Splitter:
         # A guess, which the first transfers replace.
         self._moved_tokens, self._moved_s = 1000.0, 0.005
 
-    def split(self, ticket: Ticket, mode: SplitMode, now_s: float) -> Ticket | None:
-        """`ticket` is reserved on a decode worker. Returns one reserved on a prefill worker, if that is to be used."""
-        prefill, here = self._prefill, ticket.load
-        if here is None or not prefill.loads:
+    def split(self, request: QueuedRequest, mode: SplitMode, now_s: float) -> QueuedRequest | None:
+        """Takes a request that has its decode worker. Returns a reservation on a prefill worker, if one should help."""
+        prefill, here = self._prefill, request.load
+        remote = QueuedRequest(request.prompt_tokens, request.hashes, request.priority)
+        if here is None or not (loads := prefill.candidates(remote, now_s)):
             return None
-        errand = Ticket(ticket.prompt_tokens, ticket.hashes)
-        there, new_tokens = prefill.choose(errand, prefill.rested(now_s), now_s)
+        there, new_tokens = prefill.policy.choose(remote, loads, now_s)
         if mode is SplitMode.AUTO:
             # The prefill pool's rate stands for both sides, since a decode worker may never see a long prompt.
             token_s = prefill.costs.token_s
             paused = here.requests - here.waiting
             # Its own tokens are among those queued.
-            local_s = (here.queued_tokens + ticket.new_tokens * _PAUSE * paused) * token_s
+            local_s = (here.queued_tokens + request.new_tokens * _PAUSE * paused) * token_s
             remote_s = (there.queued_tokens + new_tokens) * token_s + _OVERHEAD_S
             if there.full or remote_s >= local_s:
                 return None
-            if remote_s + ticket.new_tokens * self._moved_s / self._moved_tokens >= local_s:
+            if remote_s + request.new_tokens * self._moved_s / self._moved_tokens >= local_s:
                 # One slow transfer must not end all splitting, after which nothing would correct it.
                 self._moved_s *= 1 - 1 / _MEMORY
                 return None
-        prefill.book(errand, there, new_tokens, now_s)
-        here.prefill_elsewhere(ticket, True)
-        return errand
+        prefill.reserve(remote, there, new_tokens, now_s)
+        here.prefill_elsewhere(request, True)
+        return remote
 
     def moved(self, tokens: int, took_s: float) -> None:
-        """From the end of a prefill to the first token."""
+        """Records a transfer, timed from the end of the prefill to the first token."""
         if tokens >= LEAST_TIMED_TOKENS:
             self._moved_tokens += tokens - self._moved_tokens / _MEMORY
             self._moved_s += max(0.0, took_s - _OVERHEAD_S) - self._moved_s / _MEMORY

@@ -1,9 +1,11 @@
-"""The calling end of a connection."""
+"""The calling end of a connection, and of each stream on it."""
 
 import asyncio
 import hmac
 import itertools
-from typing import Any, Self, TypeVar
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -11,17 +13,18 @@ from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, Fault, RequestEr
 from commutator.runtime.heartbeat import HEARTBEAT_S, MISSED_HEARTBEATS, STUCK_S
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
 from commutator.runtime.stores.location import join_address
-from commutator.runtime.stream import RemoteStream
 from commutator.runtime.wire import (
+    ITEM_OVERHEAD_BYTES,
     MAX_PAYLOAD_BYTES,
+    WINDOW_BYTES,
     Call,
     CallerFrame,
+    Credit,
     FramedProtocol,
     Proof,
     ServerFrame,
     encode,
 )
-from commutator.telemetry import tracing
 
 T = TypeVar("T")
 
@@ -29,6 +32,115 @@ T = TypeVar("T")
 _DIAL_S = 3.0
 # Together well within what a frame may hold beside its largest payload.
 _MAX_BATCHED_CALLS, _MAX_BATCHED_BYTES = 32, 64 << 10
+_CREDIT_BYTES = WINDOW_BYTES // 2
+# Only a server that ignores the window can reach this.
+_MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
+
+
+class RemoteStream(Generic[T]):
+    """The outputs of one call. Iterate over it or `forward` it. Closing it before its end cancels the call."""
+
+    __slots__ = (
+        "_backlog", "_cancel", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_loop",
+        "_send", "_taken", "_waiter", "on_first_output",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        send: Callable[[CallerFrame], None],
+        cancel: Callable[[int], None],
+        stream_id: int,
+        decode: Callable[[bytes], T],
+    ) -> None:
+        self._loop = loop
+        self._send = send
+        self._cancel = cancel
+        self._id = stream_id
+        self._decode = decode
+        self._backlog: deque[bytes] = deque()
+        self._consume: Callable[[T], bool] | None = None
+        self._consumed_bytes = 0
+        self._taken: list[T] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._ended = False
+        self._error: Exception | None = None
+        self.on_first_output: Callable[[], None] | None = None
+
+    async def forward(self, consume: Callable[[T], bool]) -> bool:
+        """Call `consume` with each output, until it returns False (then True is returned) or the stream ends.
+
+        It is called as the output is read from the socket. Waking a task instead would add a quarter to a token's cost.
+        """
+        self._consume = consume
+        try:
+            while self._backlog and self._consume is not None:
+                self.receive(self._backlog.popleft())
+            if self._consume is not None and not self._ended:
+                self._waiter = self._loop.create_future()
+                await self._waiter
+            if self._consume is None:
+                return True
+        finally:
+            self._consume = None
+        if self._error:
+            raise self._error
+        return False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        # An output can be left over from a wait that was cancelled just as it arrived.
+        if self._taken or await self.forward(self._take):
+            return self._taken.pop()
+        raise StopAsyncIteration
+
+    def _take(self, output: T) -> bool:
+        self._taken.append(output)
+        return False
+
+    def close(self) -> None:
+        self._backlog.clear()
+        self._taken.clear()
+        self._cancel(self._id)
+
+    def receive(self, item: bytes) -> None:
+        """Never raises or waits, because the connection that calls it serves other streams too."""
+        consume = self._consume
+        if consume is None:
+            self._backlog.append(item)
+            if len(self._backlog) > _MAX_BUFFERED_ITEMS:
+                self.fail(RequestError(Fault.INTERNAL, "The worker sent more than this stream had room for."))
+            return
+        if self.on_first_output:
+            self.on_first_output()
+            self.on_first_output = None
+        self._consumed_bytes += len(item) + ITEM_OVERHEAD_BYTES
+        if self._consumed_bytes >= _CREDIT_BYTES:
+            self._send(CallerFrame(credits=[Credit(self._id, self._consumed_bytes)]))
+            self._consumed_bytes = 0
+        try:
+            if not consume(self._decode(item)):
+                self._consume = None
+                self._wake()
+        except msgspec.DecodeError as error:
+            self.fail(RequestError(Fault.INTERNAL, f"The worker sent an output that cannot be read: {error}"))
+        except Exception as error:
+            self.fail(error)
+
+    def end(self, error: Exception | None) -> None:
+        self._ended = True
+        self._error = error
+        self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self.close()
+        self.end(error)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class _Caller(FramedProtocol[ServerFrame]):
@@ -86,7 +198,7 @@ class _HeartbeatListener(_Caller):
 
 
 class Connection(_Caller):
-    """To one instance."""
+    """Carries any number of calls to one instance."""
 
     def __init__(self, instance: int, secret: bytes | None) -> None:
         super().__init__(instance, secret, heartbeat=False)
@@ -124,6 +236,7 @@ class Connection(_Caller):
         method: str,
         request: Any,
         decoder: msgspec.msgpack.Decoder[T],
+        traceparent: str = "",
         *,
         receipt: bool = False,
         batched: bool = False,
@@ -142,7 +255,7 @@ class Connection(_Caller):
         stream = self._streams[stream_id] = RemoteStream(self._loop, self.send, self._cancel, stream_id, decoder.decode)
         if receipt:
             self._unreceived.add(stream_id)
-        self._outbox.append(Call(stream_id, method, payload, receipt, tracing.traceparent()))
+        self._outbox.append(Call(stream_id, method, payload, receipt, traceparent))
         if not batched or len(payload) > _MAX_BATCHED_BYTES or len(self._outbox) >= _MAX_BATCHED_CALLS:
             self._flush()
         elif len(self._outbox) == 1:

@@ -10,7 +10,7 @@ from typing import Any
 from commutator.planner.policy import TICK_S, Goals, Planner, Reading, Size
 from commutator.protocol.messages import KvEvents
 from commutator.router.index import Target
-from commutator.router.load import Load, Ticket
+from commutator.router.load import Load, QueuedRequest
 from commutator.router.router import Router
 from commutator.router.split import SplitMode, Splitter
 from commutator.scheduling.scheduler import Chunk, Scheduler, Sequence
@@ -19,7 +19,7 @@ from commutator.simulation.trace import TraceRequest, block_hashes
 
 
 @dataclass(frozen=True)
-class Cluster:
+class Topology:
     workers: int = 8
     blocks: int = 16384
     block_size: int = 64
@@ -43,19 +43,19 @@ class Run(Sequence):
     """One request. Its times are infinite if it was refused."""
 
     request: TraceRequest
-    ticket: Ticket
+    queued: QueuedRequest
     arrived_s: float
     first_token_s: float = math.inf
     ended_s: float = math.inf
-    # Of a prefill: the request that it is for, and that one's decode worker.
+    # A remote prefill names the request that it is for, and that request's decode worker.
     owner: "tuple[Run, _Worker] | None" = None
-    # Of a request that was split: who holds which blocks for it, and since when.
-    loan: "tuple[_Worker, list[int], float] | None" = None
+    # A split request names the prefill worker that holds blocks for it, the blocks, and when they were pinned.
+    lease: "tuple[_Worker, list[int], float] | None" = None
     prefill_cached_tokens: int | None = None
 
 
 class _Worker:
-    def __init__(self, number: int, cluster: Cluster, router: Router) -> None:
+    def __init__(self, number: int, cluster: Topology, router: Router) -> None:
         self.router = router
         self.target = Target(number)
         self.scheduler: Scheduler[Run] = Scheduler(
@@ -78,13 +78,13 @@ class _Worker:
 
 class Replay:
     def __init__(
-        self, cluster: Cluster, router: Router, split: SplitMode | None = None, goals: Goals | None = None
+        self, cluster: Topology, router: Router, split: SplitMode | None = None, goals: Goals | None = None
     ) -> None:
         """Without `split`, the cluster's prefill workers are ordinary ones."""
         self._cluster = cluster
         self._router = router
         self._split = split
-        self._prefill_router = Router(router.mode, cluster.block_size, 0)
+        self._prefill_router = Router(type(router.policy), cluster.block_size, 0)
         self._splitter = Splitter(self._prefill_router)
         first = cluster.workers if cluster.least_workers is None else max(1, cluster.least_workers)
         routers = [router] * first + [self._prefill_router if split else router] * cluster.prefill_workers
@@ -92,7 +92,7 @@ class Replay:
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count(1)
         self._now_s = 0.0
-        self._held: dict[Ticket, Run] = {}
+        self._waiting: dict[QueuedRequest, Run] = {}
         self._goals = goals or Goals()
         self._planner = None if cluster.least_workers is None else Planner(Size(cluster.least_workers, cluster.workers))
         self._latencies: tuple[list[float], list[float]] = ([], [])
@@ -131,7 +131,7 @@ class Replay:
 
     def _plan(self, planner: Planner, end_s: float) -> None:
         loads = [worker.load for worker in self._scaled if worker.load]
-        requests = len(self._held) + sum(load.requests for load in loads)
+        requests = len(self._waiting) + sum(load.requests for load in loads)
         first, between = self._latencies
         reading = Reading(len(loads), self._arrivals, requests, [[] if self._split else first, between])
         desired = planner.update(self._now_s, reading)
@@ -147,7 +147,7 @@ class Replay:
             if (worker := self._scaled.pop()).load:
                 self._router.remove_target(worker.target)
             self._release(worker)
-        if self._now_s < end_s or self._held:
+        if self._now_s < end_s or self._waiting:
             self._at(self._now_s + TICK_S, self._plan, planner, end_s)
 
     def _release(self, worker: _Worker) -> None:
@@ -170,26 +170,27 @@ class Replay:
         length = prompt + max(1, request.output_length)
         fits = cluster.fits(request)
         hashes = block_hashes(request, number, cluster.block_size) if fits else []
-        ticket = Ticket(prompt, hashes[: prompt // cluster.block_size])
+        queued = QueuedRequest(prompt, hashes[: prompt // cluster.block_size])
         run = Run(
-            length=prompt, max_length=length, hashes=hashes, request=request, ticket=ticket, arrived_s=self._now_s
+            length=prompt, max_length=length, hashes=hashes, request=request, queued=queued, arrived_s=self._now_s
         )
         if fits:
             self._arrivals += 1
-            self._held[ticket] = run
-            self._router.submit(ticket)
+            self._waiting[queued] = run
+            self._router.queue.add(queued)
             self._assign()
         return run
 
     def _assign(self) -> None:
-        for ticket in self._router.assign(self._now_s):
-            assert ticket.load is not None
-            worker = self._workers[ticket.load.target.instance]
-            run = self._held.pop(ticket)
-            if self._split and (errand := self._splitter.split(ticket, self._split, self._now_s)):
-                assert errand.load is not None
-                run = replace(run, max_length=run.length + 1, hashes=errand.hashes, ticket=errand, owner=(run, worker))
-                worker = self._workers[errand.load.target.instance]
+        # Simulated workers never refuse, so the router never asks to be woken.
+        for queued in self._router.assign(self._now_s)[0]:
+            assert queued.load is not None
+            worker = self._workers[queued.load.target.instance]
+            run = self._waiting.pop(queued)
+            if self._split and (remote := self._splitter.split(queued, self._split, self._now_s)):
+                assert remote.load is not None
+                run = replace(run, max_length=run.length + 1, hashes=remote.hashes, queued=remote, owner=(run, worker))
+                worker = self._workers[remote.load.target.instance]
             worker.scheduler.add(run)
             self._wake(worker)
 
@@ -202,8 +203,8 @@ class Replay:
             # Not at once, so that requests which arrive together share a step.
             self._at(self._now_s + 1e-9, self._step, worker)
 
-    def _hand_off(self, prefill: Run, lender: _Worker, run: Run, worker: _Worker) -> None:
-        run.loan = (lender, lender.scheduler.pin(prefill), self._now_s)
+    def _hand_off(self, prefill: Run, holder: _Worker, run: Run, worker: _Worker) -> None:
+        run.lease = (holder, holder.scheduler.pin(prefill), self._now_s)
         run.remote_tokens, run.prefill_cached_tokens = run.length, prefill.cached_tokens
         worker.scheduler.add(run)
         self._wake(worker)
@@ -259,25 +260,25 @@ class Replay:
         for run in news:
             if run.first_token_s == math.inf:
                 run.first_token_s = self._now_s
-                worker.router.prefilled(run.ticket, self._now_s)
+                worker.router.prefilled(run.queued, self._now_s)
                 if self._planner and not run.owner:
                     self._latencies[0].append((self._now_s - run.arrived_s) * 1000 / self._goals.ttft_ms)
                 if run.owner:
                     self._hand_off(run, worker, *run.owner)
-                elif run.loan:
-                    lender, blocks, since_s = run.loan
-                    lender.scheduler.pool.release(blocks)
-                    self._wake(lender)
-                    self._splitter.moved(run.ticket.new_tokens, self._now_s - since_s)
-                    run.loan = None
+                elif run.lease:
+                    holder, blocks, since_s = run.lease
+                    holder.scheduler.pool.release(blocks)
+                    self._wake(holder)
+                    self._splitter.moved(run.queued.new_tokens, self._now_s - since_s)
+                    run.lease = None
             if run.length == run.max_length:
                 run.ended_s = self._now_s
                 if self._planner and not run.owner and (gaps := run.request.output_length - 1) > 0:
                     self._latencies[1].append((self._now_s - run.first_token_s) * 1000 / gaps / self._goals.itl_ms)
                 worker.scheduler.finish(run)
-                worker.router.finish(run.ticket, self._now_s)
-                run.hashes, run.ticket.hashes = [], []
-        if self._held and news:
+                worker.router.finish(run.queued, self._now_s)
+                run.hashes, run.queued.hashes = [], []
+        if self._waiting and news:
             self._assign()
         self._step(worker)
 

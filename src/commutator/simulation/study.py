@@ -12,10 +12,11 @@ from functools import partial
 
 from commutator.planner.policy import Goals
 from commutator.protocol.errors import SetupError
+from commutator.router.router import Router
 from commutator.router.split import SplitMode
 from commutator.simulation.agents import agent_trace
-from commutator.simulation.baselines import make_router
-from commutator.simulation.cluster import Cluster, Replay
+from commutator.simulation.baselines import MODES
+from commutator.simulation.cluster import Replay, Topology
 from commutator.simulation.results import Latencies, find_capacity, measure
 from commutator.simulation.trace import TraceRequest
 
@@ -26,7 +27,7 @@ _REPORT_S = 0.2
 class Study:
     # None for generated agent traffic.
     trace: list[TraceRequest] | None
-    cluster: Cluster
+    cluster: Topology
     speedup: float
     goals: Goals = field(default_factory=Goals)
     search_capacity: bool = False
@@ -54,7 +55,7 @@ def study_mode(study: Study, mode: str, on_progress: Callable[[float], object] =
     good: dict[float, float] = {}
 
     def replay(speedup: float) -> tuple[dict[str, float], Latencies]:
-        router = make_router(mode, study.cluster.block_size, study.seed)
+        router = Router(MODES[mode], study.cluster.block_size, study.seed)
         trace, rest = study.traffic(speedup)
         cluster = Replay(study.cluster, router, SplitMode(split) if split else None, study.goals)
         runs = cluster.run(trace, rest, lambda done: on_progress(len(good) + done / len(trace)))

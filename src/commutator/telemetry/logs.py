@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import select
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
+from typing import TextIO
 
 from commutator.protocol.errors import SetupError
 from commutator.telemetry import tracing
@@ -12,12 +15,16 @@ from commutator.telemetry import tracing
 LEVEL_VARIABLE = "COMMUTATOR_LOG"
 FORMAT_VARIABLE = "COMMUTATOR_LOG_FORMAT"
 _LEVELS = ("debug", "info", "warning", "error")
+_STALL_S = 1.0
 
 
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
+        fields = [
+            f" {name}={value}" for name, value in getattr(record, "fields", {}).items() if value not in (None, "")
+        ]
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}{''.join(fields)}"
 
 
 class _Json(logging.Formatter):
@@ -39,18 +46,28 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
+class _Handler(logging.StreamHandler[TextIO]):
+    """Drops lines while nobody reads the log, since a full pipe would otherwise stop every stream."""
+
+    _stalled = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # A stream that is no file has no descriptor, and never blocks.
+        with suppress(OSError, ValueError):
+            self._stalled = not select.select((), (self.stream,), (), 0 if self._stalled else _STALL_S)[1]
+        if not self._stalled:
+            super().emit(record)
+
+
 def set_up_logging(*names: str) -> None:
-    """For the loggers with these names. The choices are in the environment, so that child processes inherit them."""
+    """Sets up the named loggers. The choices are in the environment, so that child processes inherit them."""
     level = os.environ.get(LEVEL_VARIABLE, "").lower() or "info"
     form = os.environ.get(FORMAT_VARIABLE, "").lower() or "text"
     for variable, value, known in ((LEVEL_VARIABLE, level, _LEVELS), (FORMAT_VARIABLE, form, ("text", "json"))):
         if value not in known:
             raise SetupError(f"{variable} is {value!r}. Set it to one of {', '.join(known)}.")
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Handler(sys.stderr)
     handler.setFormatter(_Json() if form == "json" else _Plain())
-    # A line for each request would drown a person's terminal.
-    quiet = form == "text" and level != "debug"
-    logging.getLogger("commutator.requests").setLevel(logging.WARNING if quiet else logging.NOTSET)
     for name in names:
         logger = logging.getLogger(name)
         logger.handlers = [handler]

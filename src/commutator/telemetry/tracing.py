@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, and the id of the request that a task works for. Off unless an OTLP endpoint is set."""
+"""OpenTelemetry spans, which are off unless an OTLP endpoint is set."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from typing import Any
 
 from commutator.protocol.errors import RequestError, missing_extra
 
+# This only labels log records, those of engines and libraries included.
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 _NOTHING = nullcontext()
@@ -49,7 +50,7 @@ def is_on() -> bool:
 
 
 def traceparent() -> str:
-    """Of the span that this task is in, if any."""
+    """Returns W3C's header for the span that this task is in, or an empty string."""
     if _tracer is None:
         return ""
     carrier: dict[str, str] = {}
@@ -58,21 +59,27 @@ def traceparent() -> str:
 
 
 def span(name: str, parent: str, state: str = "") -> AbstractContextManager[Any]:
-    """For serving one request. `parent` and `state` are W3C's two headers. Gives None when tracing is off."""
+    """Opens a span for serving one request, or None when tracing is off. `parent` and `state` are W3C's headers."""
     return _NOTHING if _tracer is None else _span(name, {"traceparent": parent, "tracestate": state})
 
 
 @contextmanager
 def _span(name: str, carrier: dict[str, str]) -> Iterator[Any]:
-    from opentelemetry.trace import SpanKind, StatusCode
+    from opentelemetry.trace import SpanKind
 
-    # An error's message is left out, since it may quote the prompt.
     with _tracer.start_as_current_span(
         name, _propagator.extract(carrier), SpanKind.SERVER, record_exception=False, set_status_on_exception=False
     ) as current:
         try:
             yield current
         except Exception as error:
-            current.set_attribute("error.type", error.fault.value if isinstance(error, RequestError) else "internal")
-            current.set_status(StatusCode.ERROR)
+            mark_failed(current, error)
             raise
+
+
+def mark_failed(current: Any, error: Exception) -> None:
+    from opentelemetry.trace import StatusCode
+
+    # The error's message is left out, since it may quote the prompt.
+    current.set_attribute("error.type", error.fault.value if isinstance(error, RequestError) else "internal")
+    current.set_status(StatusCode.ERROR)

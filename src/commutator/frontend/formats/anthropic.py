@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from commutator.frontend.formats.reply import STATUS, Block, BlockReply, typed_event
+from commutator.frontend.formats.api import Api, Prepared
+from commutator.frontend.formats.reply import STATUS, BlockReply, ContentBlock, typed_event
 from commutator.model.parsing.values import loaded
-from commutator.pipeline.generation import Generation, TokenLogprobs, Usage
+from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
+from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import RequestError, invalid, unsupported
 from commutator.protocol.openai import ChatRequest, Request
 
@@ -174,24 +176,21 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 class MessagesReply(BlockReply):
-    ID_PREFIX = "msg_"
-
-    def __init__(self, model: str, request: Request) -> None:
+    def __init__(self, context: RequestContext) -> None:
         super().__init__()
-        self._model = model
+        self._head = {"id": context.id, "type": "message", "role": "assistant", "model": context.model}
 
     def result(self, usage: Usage) -> dict[str, Any]:
         content = [_as_block(block, block.text) for block in self.blocks]
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self._model}
-        return {**head, "content": content, **self._ending(), "usage": _usage(usage)}
+        return {**self._head, "content": content, **self._ending(), "usage": _usage(usage)}
 
     def opening_events(self, generation: Generation) -> bytes:
         return typed_event("message_start", message=self.result(Usage(generation.prompt_tokens)))
 
-    def opened(self, block: Block) -> bytes:
+    def opened(self, block: ContentBlock) -> bytes:
         return typed_event("content_block_start", index=len(self.blocks) - 1, content_block=_as_block(block, ""))
 
-    def grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> bytes:
+    def grew(self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]) -> bytes:
         kind, field = {
             "text": ("text_delta", "text"),
             "reasoning": ("thinking_delta", "thinking"),
@@ -199,7 +198,7 @@ class MessagesReply(BlockReply):
         }[block.kind]
         return typed_event("content_block_delta", index=len(self.blocks) - 1, delta={"type": kind, field: text})
 
-    def closed(self, block: Block) -> bytes:
+    def closed(self, block: ContentBlock) -> bytes:
         return typed_event("content_block_stop", index=len(self.blocks) - 1)
 
     def closing_events(self, usage: Usage) -> bytes:
@@ -215,7 +214,7 @@ class MessagesReply(BlockReply):
         return {"stop_reason": reason, "stop_sequence": self.stop}
 
 
-def _as_block(block: Block, text: str) -> dict[str, Any]:
+def _as_block(block: ContentBlock, text: str) -> dict[str, Any]:
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
@@ -241,3 +240,20 @@ def _usage(usage: Usage) -> dict[str, int]:
 
 def _as_text(content: Any) -> str:
     return content if isinstance(content, str) else msgspec.json.encode(content).decode() if content else ""
+
+
+async def _answer(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> Prepared:
+    return Prepared(MessagesReply(context), await pipeline.chat(context, request.as_chat()), request.stream)
+
+
+async def _count_tokens(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> dict[str, Any]:
+    return {"input_tokens": await pipeline.count_tokens(context, request.as_chat())}
+
+
+APIS = [
+    Api(path, summary, MessagesRequest, "chat", id_prefix, prepare, error_body, id_header=b"request-id")
+    for path, summary, id_prefix, prepare in (
+        ("/v1/messages", "Answer a conversation, as Anthropic's API does", "msg_", _answer),
+        ("/v1/messages/count_tokens", "Count a conversation's tokens", "count-", _count_tokens),
+    )
+]

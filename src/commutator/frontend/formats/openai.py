@@ -8,10 +8,12 @@ from array import array
 from typing import Any, ClassVar
 
 from commutator.frontend.formats.answers import Answer
+from commutator.frontend.formats.api import Api, Prepared
 from commutator.frontend.formats.reply import STATUS, Reply, encode
-from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usage, Vector
+from commutator.pipeline.generation import Delta, Generation, Pipeline, TokenLogprobs, Usage, Vector
+from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import Fault, RequestError, invalid
-from commutator.protocol.openai import EmbeddingRequest, GenerationRequest
+from commutator.protocol.openai import ROUTES, ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 
 _ROLE = b'{"index":%d,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}'
 _DONE = b"data: [DONE]\n\n"
@@ -22,16 +24,6 @@ def error_body(error: RequestError) -> dict[str, Any]:
     kind = "rate_limit_error" if error.fault is Fault.OVERLOADED else kind
     code = error.code or error.fault.value
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
-
-
-def embeddings_response(model: str, request: EmbeddingRequest, vectors: list[Vector], tokens: int) -> dict[str, Any]:
-    vectors = [_shortened(vector, request.dimensions) for vector in vectors]
-    packed = request.encoding_format == "base64"
-    data = [
-        {"object": "embedding", "index": index, "embedding": base64.b64encode(one).decode() if packed else one.tolist()}
-        for index, one in enumerate(vectors)
-    ]
-    return {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
 def _event(value: Any) -> bytes:
@@ -52,9 +44,8 @@ class _ChoicesReply(Reply):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[bytes]
 
-    def __init__(self, model: str, request: GenerationRequest) -> None:
-        super().__init__()
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+    def __init__(self, context: RequestContext, request: GenerationRequest) -> None:
+        self._head = {"id": context.id, "created": int(time.time()), "model": context.model}
         self._include_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._start: bytes | None = None
         self._templates: dict[int, bytes] = {}
@@ -100,7 +91,6 @@ class _ChoicesReply(Reply):
 
 
 class ChatReply(_ChoicesReply):
-    ID_PREFIX = "chatcmpl-"
     OBJECT = "chat.completion"
     CHUNK_OBJECT = b"chat.completion.chunk"
 
@@ -124,12 +114,11 @@ class ChatReply(_ChoicesReply):
 
 
 class CompletionReply(_ChoicesReply):
-    ID_PREFIX = "cmpl-"
     OBJECT = "text_completion"
     CHUNK_OBJECT = b"text_completion"
 
-    def __init__(self, model: str, request: GenerationRequest) -> None:
-        super().__init__(model, request)
+    def __init__(self, context: RequestContext, request: GenerationRequest) -> None:
+        super().__init__(context, request)
         self._text_offsets: dict[int, int] = {}
 
     def _whole_choice(self, index: int, answer: Answer) -> dict[str, Any]:
@@ -160,3 +149,29 @@ def _shortened(vector: Vector, dimensions: int | None) -> Vector:
         raise invalid(f"`dimensions` may be at most this model's {len(vector)}.", "dimensions")
     scale = math.hypot(*vector) / (math.hypot(*vector[:dimensions]) or 1)
     return array("f", (value * scale for value in vector[:dimensions]))
+
+
+async def _chat(context: RequestContext, pipeline: Pipeline, request: ChatRequest) -> Prepared:
+    return Prepared(ChatReply(context, request), await pipeline.chat(context, request), request.stream)
+
+
+async def _complete(context: RequestContext, pipeline: Pipeline, request: CompletionRequest) -> Prepared:
+    return Prepared(CompletionReply(context, request), await pipeline.complete(context, request), request.stream)
+
+
+async def _embed(context: RequestContext, pipeline: Pipeline, request: EmbeddingRequest) -> dict[str, Any]:
+    vectors = [_shortened(vector, request.dimensions) for vector in await pipeline.embed(context, request)]
+    packed = request.encoding_format == "base64"
+    data = [
+        {"object": "embedding", "index": index, "embedding": base64.b64encode(one).decode() if packed else one.tolist()}
+        for index, one in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": context.prompt_tokens, "total_tokens": context.prompt_tokens}
+    return {"object": "list", "model": context.model, "data": data, "usage": usage}
+
+
+APIS = (
+    Api(ROUTES["chat"], "Answer a conversation", ChatRequest, "chat", "chatcmpl-", _chat, error_body),
+    Api(ROUTES["completions"], "Continue a text", CompletionRequest, "completions", "cmpl-", _complete, error_body),
+    Api(ROUTES["embeddings"], "Turn texts into vectors", EmbeddingRequest, "embeddings", "embd-", _embed, error_body),
+)

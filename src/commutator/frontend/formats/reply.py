@@ -1,9 +1,9 @@
 """What every API's response has in common."""
 
-import random
+import secrets
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,9 +12,6 @@ from commutator.pipeline.generation import Delta, Generation, TokenLogprobs, Usa
 from commutator.protocol.errors import Fault, RequestError
 
 encode = msgspec.json.Encoder().encode
-
-# Ids must differ, and are no secret, so they need no call to the kernel.
-_IDS = random.Random()
 
 STATUS = {
     Fault.INVALID_REQUEST: 400,
@@ -29,23 +26,18 @@ STATUS = {
 
 
 def new_id(prefix: str) -> str:
-    return f"{prefix}{_IDS.getrandbits(96):024x}"
+    return prefix + secrets.token_hex(12)
 
 
 class Reply(ABC):
     """Writes the response to one request, whole or as server-sent events."""
-
-    ID_PREFIX: ClassVar[str]
-
-    def __init__(self) -> None:
-        self.id = new_id(self.ID_PREFIX)
 
     @abstractmethod
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]: ...
 
     @abstractmethod
     def opening_events(self, generation: Generation) -> bytes:
-        """Call before `event`."""
+        """Returns the events that start the stream. It is called before `event`."""
 
     @abstractmethod
     def event(self, delta: Delta) -> bytes: ...
@@ -58,8 +50,8 @@ class Reply(ABC):
 
 
 @dataclass(slots=True)
-class Block:
-    """A stretch of reasoning, of text, or one call with its arguments as the text."""
+class ContentBlock:
+    """Holds a stretch of reasoning or of text, or one tool call with its arguments as the text."""
 
     kind: Literal["reasoning", "text", "call"]
     id: str = ""
@@ -73,11 +65,10 @@ class Block:
 
 
 class BlockReply(Reply):
-    """For the APIs whose one answer is a list of blocks. Their events concern the last block."""
+    """Serves the APIs whose one answer is a list of blocks. Their events concern the last block."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.finish_reason: str | None = None
         self.stop: str | None = None
         self._call_index: object = None
@@ -92,7 +83,7 @@ class BlockReply(Reply):
     def event(self, delta: Delta) -> bytes:
         extra = delta.extra or {}
         events = self._write("reasoning", extra.get("reasoning_content") or extra.get("reasoning") or "")
-        # Those of tokens that end inside a character go with the text that completes it.
+        # The logprobs of tokens that end inside a character go with the text that completes it.
         self._logprobs = [] if extra else self._logprobs + (delta.logprobs or [])
         if delta.text:
             events += self._write("text", delta.text, self._logprobs)
@@ -101,7 +92,9 @@ class BlockReply(Reply):
             function = call.get("function") or {}
             if (call.get("index") or 0) != self._call_index or call.get("id") not in (None, "", self.blocks[-1].id):
                 self._call_index = call.get("index") or 0
-                events += self._open(Block("call", call.get("id") or new_id("call_"), function.get("name") or ""))
+                events += self._open(
+                    ContentBlock("call", call.get("id") or new_id("call_"), function.get("name") or "")
+                )
             events += self._write("call", function.get("arguments") or "")
         if delta.finish_reason:
             self.finish_reason, self.stop = delta.finish_reason, delta.stop
@@ -113,12 +106,12 @@ class BlockReply(Reply):
     ) -> bytes:
         if not text:
             return b""
-        events = b"" if self.blocks and self.blocks[-1].kind == kind else self._open(Block(kind, new_id("")))
+        events = b"" if self.blocks and self.blocks[-1].kind == kind else self._open(ContentBlock(kind, new_id("")))
         self.blocks[-1].pieces.append(text)
         self.blocks[-1].logprobs += logprobs or ()
         return events + self.grew(self.blocks[-1], text, logprobs or [])
 
-    def _open(self, block: Block) -> bytes:
+    def _open(self, block: ContentBlock) -> bytes:
         events = self.closed(self.blocks[-1]) if self.blocks else b""
         self.blocks.append(block)
         return events + self.opened(block)
@@ -127,13 +120,13 @@ class BlockReply(Reply):
     def result(self, usage: Usage) -> dict[str, Any]: ...
 
     @abstractmethod
-    def opened(self, block: Block) -> bytes: ...
+    def opened(self, block: ContentBlock) -> bytes: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> bytes: ...
+    def grew(self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]) -> bytes: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> bytes: ...
+    def closed(self, block: ContentBlock) -> bytes: ...
 
 
 def typed_event(kind: str, **fields: Any) -> bytes:

@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from commutator.frontend.formats.api import Api, Prepared
 from commutator.frontend.formats.openai import error_body
-from commutator.frontend.formats.reply import Block, BlockReply, typed_event
-from commutator.pipeline.generation import Generation, TokenLogprobs, Usage
+from commutator.frontend.formats.reply import BlockReply, ContentBlock, typed_event
+from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
+from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import RequestError, unsupported
 from commutator.protocol.openai import ChatRequest, Request
 
@@ -151,12 +153,16 @@ def _as_part(part: _Part) -> dict[str, Any]:
 
 
 class ResponsesReply(BlockReply):
-    ID_PREFIX = "resp_"
-
-    def __init__(self, model: str, request: Request) -> None:
+    def __init__(self, context: RequestContext, request: Request) -> None:
         super().__init__()
         repeated = {name: request.body.get(name, default) for name, default in _REPEATED.items()}
-        head = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": model, "store": False}
+        head = {
+            "id": context.id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": context.model,
+            "store": False,
+        }
         self._head = head | repeated
         self._numbers = itertools.count()
 
@@ -177,15 +183,15 @@ class ResponsesReply(BlockReply):
     def opening_events(self, generation: Generation) -> bytes:
         return b"".join(self._event(name, response=self.result(None)) for name in ("created", "in_progress"))
 
-    def opened(self, block: Block) -> bytes:
+    def opened(self, block: ContentBlock) -> bytes:
         item = {**self._item(block), "status": "in_progress", **({} if block.kind == "call" else {"content": []})}
         events = self._event("output_item.added", output_index=len(self.blocks) - 1, item=item)
         return events if block.kind == "call" else events + self._about(block, "content_part.added", part=_part(block))
 
-    def grew(self, block: Block, text: str, logprobs: list[TokenLogprobs]) -> bytes:
+    def grew(self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]) -> bytes:
         return self._about(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, logprobs=logprobs)
 
-    def closed(self, block: Block) -> bytes:
+    def closed(self, block: ContentBlock) -> bytes:
         if block.kind == "call":
             events = self._about(block, "function_call_arguments.done", name=block.name, arguments=block.text)
         else:
@@ -207,11 +213,11 @@ class ResponsesReply(BlockReply):
     def _event(self, kind: str, /, **fields: Any) -> bytes:
         return typed_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
-    def _about(self, block: Block, kind: str, /, **fields: Any) -> bytes:
+    def _about(self, block: ContentBlock, kind: str, /, **fields: Any) -> bytes:
         place = {"item_id": _item_id(block), "output_index": len(self.blocks) - 1}
         return self._event(kind, **place, **({} if block.kind == "call" else {"content_index": 0}), **fields)
 
-    def _item(self, block: Block) -> dict[str, Any]:
+    def _item(self, block: ContentBlock) -> dict[str, Any]:
         cut_short = block is self.blocks[-1] and self._status == "incomplete"
         item = {"id": _item_id(block), "status": "incomplete" if cut_short else "completed"}
         if block.kind == "call":
@@ -225,11 +231,11 @@ class ResponsesReply(BlockReply):
 _EVENT_NAMES = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-def _item_id(block: Block) -> str:
+def _item_id(block: ContentBlock) -> str:
     return {"text": "msg_", "reasoning": "rs_", "call": "fc_"}[block.kind] + block.id
 
 
-def _part(block: Block) -> dict[str, Any]:
+def _part(block: ContentBlock) -> dict[str, Any]:
     part = {"type": _EVENT_NAMES[block.kind], "text": block.text}
     return {**part, "annotations": [], "logprobs": block.logprobs} if block.kind == "text" else part
 
@@ -242,3 +248,11 @@ def _usage(usage: Usage) -> dict[str, Any]:
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
+
+
+async def _answer(context: RequestContext, pipeline: Pipeline, request: ResponsesRequest) -> Prepared:
+    return Prepared(ResponsesReply(context, request), await pipeline.chat(context, request.as_chat()), request.stream)
+
+
+_SUMMARY = "Answer a conversation, as OpenAI's Responses API does"
+APIS = (Api("/v1/responses", _SUMMARY, ResponsesRequest, "chat", "resp_", _answer, error_body),)

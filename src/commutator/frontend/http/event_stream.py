@@ -8,7 +8,6 @@ from commutator.frontend.formats.reply import Reply
 from commutator.frontend.http.asgi import Headers, Send
 from commutator.frontend.http.connection import Shortcut
 from commutator.pipeline.generation import Delta, Generation, Sink
-from commutator.protocol.messages import TokenRequest
 
 # Without the last, nginx holds the events back.
 _HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
@@ -48,12 +47,11 @@ class EventStream(Sink):
         self._opening = reply.opening_events(generation)
         self._event = reply.event
         self.reply = reply
-        # None once the response has started.
+        # This is None once the response has started.
         self._headers: Callable[[], Headers] | None = headers
         self._events: list[bytes] = []
-        # Then the last delta can wait for `end`, and share its write. A text engine may go on after its last one.
-        self._ends_at_once = generation.choices == 1 and isinstance(generation.first, TokenRequest)
-        # Waits for the client to read.
+        self._ends_at_once = generation.ends_with_last_delta
+        # This task waits for the client to read.
         self._blocked: asyncio.Task[None] | None = None
         self.has_output = False
 
@@ -80,6 +78,8 @@ class EventStream(Sink):
             await send({"type": "http.response.body", "body": self._take() + last_events})
 
     def abandon(self) -> None:
+        # The function refers to the exchange, which refers to us.
+        self._headers = None
         self._events.clear()
         if self._blocked:
             self._blocked.cancel()

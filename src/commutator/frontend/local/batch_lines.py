@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from commutator.frontend.apis import APIS, Call
+from commutator.frontend.apis import APIS
 from commutator.frontend.formats.answers import gather
+from commutator.frontend.formats.api import Prepared, new_context
 from commutator.frontend.formats.openai import error_body
 from commutator.frontend.formats.reply import STATUS, new_id
 from commutator.frontend.local.prompting import ask
@@ -45,8 +46,8 @@ async def answer_line(catalog: Catalog, model: str, entry: dict[str, Any]) -> di
     started_s = time.monotonic()
     question: dict[str, Any] = {name: entry[name] for name in ("custom_id", "text", "messages") if name in entry}
     if "messages" in entry:
-        _, pipeline = catalog.find(model, "chat")
-        generation = await pipeline.chat(ChatRequest.parse({**entry, "model": model}), new_id(""))
+        pipeline = await catalog.find(context := new_context(), model, "chat")
+        generation = await pipeline.chat(context, ChatRequest.parse({**entry, "model": model}))
     else:
         generation = await ask(catalog, model, [{"role": "user", "content": entry["text"]}], entry)
     (answer,), usage = await gather(generation)
@@ -62,15 +63,16 @@ async def answer_line(catalog: Catalog, model: str, entry: dict[str, Any]) -> di
 
 
 async def _answer_request(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's batch format."""
+    """Answers a line in OpenAI's batch format."""
     api = APIS.get(str(entry.get("url", ROUTES["chat"])))
     if api is None or entry.get("method", "POST") != "POST":
         raise invalid(f"Its `method` must be POST, and its `url` one of {', '.join(APIS)}.", "url")
     request = api.request.parse(entry["body"])
     # A file made for another service names that service's model.
     request.model = model
-    result = await api.prepare(catalog, request)
-    return _as_response(entry, 200, await result.whole() if isinstance(result, Call) else result)
+    context = new_context(api.id_prefix)
+    result = await api.prepare(context, await catalog.find(context, model, api.task), request)
+    return _as_response(entry, 200, await result.whole() if isinstance(result, Prepared) else result)
 
 
 def failed_line(entry: dict[str, Any], error: RequestError) -> dict[str, Any] | None:

@@ -1,8 +1,8 @@
 """What the inputs other than HTTP share: they hold plain text, and want an answer to it."""
 
-import secrets
 from typing import Any
 
+from commutator.frontend.formats.api import new_context
 from commutator.pipeline.catalog import Catalog
 from commutator.pipeline.generation import Generation
 from commutator.protocol.openai import ChatRequest, CompletionRequest
@@ -12,9 +12,8 @@ async def ask(
     catalog: Catalog, model: str, messages: list[dict[str, Any]], options: dict[str, Any] | None = None
 ) -> Generation:
     """A model with no chat template continues the last message."""
-    _, pipeline = catalog.find(model, "chat")
+    pipeline = await catalog.find(context := new_context(), model, "chat")
     body = {**(options or {}), "model": model, "stream": True, "stream_options": {"include_usage": True}}
-    request_id = secrets.token_hex(12)
     if pipeline.can_chat:
-        return await pipeline.chat(ChatRequest.parse({**body, "messages": messages}), request_id)
-    return await pipeline.complete(CompletionRequest.parse({**body, "prompt": messages[-1]["content"]}), request_id)
+        return await pipeline.chat(context, ChatRequest.parse({**body, "messages": messages}))
+    return await pipeline.complete(context, CompletionRequest.parse({**body, "prompt": messages[-1]["content"]}))

@@ -1,16 +1,21 @@
 """With `--frontend-workers`, each process counts for itself, and asks the others when it needs the whole."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, closing, suppress
 
 import msgspec
 
-from commutator.pipeline.observer import Decision, Totals
+from commutator.protocol.context import Decision
+from commutator.protocol.errors import RequestError
+from commutator.runtime.address import Endpoint
+from commutator.runtime.discovery import Instance, watch_instances
+from commutator.runtime.runtime import Runtime
+from commutator.runtime.server import Method
+from commutator.telemetry.requests import Totals
 
 _ANSWER_S = 2.0
+_ENDPOINT = Endpoint("frontends", "frontend", "snapshot")
 
 
 class Snapshot(msgspec.Struct):
@@ -18,47 +23,41 @@ class Snapshot(msgspec.Struct):
     totals: dict[str, Totals]
     decisions: list[Decision]
     splits: dict[str, int]
-    # By model, the workers of every role that it is connected to.
+    # This counts each model's connected workers, in every role.
     workers: dict[str, int]
-    # By model and role. Only process 0 plans.
+    # The key is a model and a role. Only process 0 plans.
     desired: dict[tuple[str, str], int]
 
 
-@dataclass(frozen=True)
+_SNAPSHOT = msgspec.msgpack.Decoder(Snapshot)
+
+
 class Siblings:
-    process: int = 0
-    count: int = 1
-    # For their sockets. Only this user may open it.
-    folder: str = ""
+    def __init__(self, process: int = 0, count: int = 1, runtime: Runtime | None = None) -> None:
+        """`runtime` has a discovery store and a secret that only the processes of this command share."""
+        self.process = process
+        self.count = count
+        self._runtime = runtime
 
-    async def answer(self, own: Callable[[], Snapshot]) -> None:
-        """Until cancelled."""
+    async def offer(self, own: Callable[[], Snapshot]) -> None:
+        async def answer(_: object) -> AsyncGenerator[Snapshot, None]:
+            yield own()
 
-        def send(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            writer.write(msgspec.msgpack.encode(own()))
-            writer.close()
-
-        server = await asyncio.start_unix_server(send, self._path(self.process)) if self.count > 1 else None
-        try:
-            await asyncio.Event().wait()
-        finally:
-            if server:
-                server.close()
+        if self._runtime:
+            await self._runtime.serve(_ENDPOINT, {_ENDPOINT.name: Method(answer)}, {"process": self.process})
 
     async def ask(self) -> list[Snapshot]:
-        """Those of the others that are up."""
-        answers = await asyncio.gather(*(self._ask(other) for other in range(self.count) if other != self.process))
-        return [answer for answer in answers if answer]
+        """Returns the snapshots of the others that are up."""
+        if self._runtime is None:
+            return []
+        async with aclosing(watch_instances(self._runtime.store, _ENDPOINT)) as listings:
+            others = [one for one in (await anext(listings)).values() if one.details["process"] != self.process]
+        return list(filter(None, await asyncio.gather(*(_ask(self._runtime, other) for other in others))))
 
-    async def _ask(self, other: int) -> Snapshot | None:
-        with suppress(OSError, msgspec.DecodeError):
-            async with asyncio.timeout(_ANSWER_S):
-                reader, writer = await asyncio.open_unix_connection(self._path(other))
-                try:
-                    return msgspec.msgpack.decode(await reader.read(), type=Snapshot)
-                finally:
-                    writer.close()
-        return None
 
-    def _path(self, process: int) -> Path:
-        return Path(self.folder, str(process))
+async def _ask(runtime: Runtime, other: Instance) -> Snapshot | None:
+    with suppress(RequestError, TimeoutError):
+        async with asyncio.timeout(_ANSWER_S):
+            with closing(await runtime.connect(other)) as connection:
+                return await anext(connection.call(_ENDPOINT.name, None, _SNAPSHOT), None)
+    return None

@@ -1,4 +1,4 @@
-"""Waiting, for several things or for a change."""
+"""Ways to wait for several tasks, or for a change."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -20,17 +20,24 @@ async def all_of(steps: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 class Changes:
     def __init__(self) -> None:
         self._event = asyncio.Event()
+        self._subscribers: list[Callable[[], None]] = []
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        """Subscribers are called at once, before any waiting task runs."""
+        self._subscribers.append(on_change)
 
     def announce(self) -> None:
+        for on_change in self._subscribers:
+            on_change()
         self._event.set()
         self._event = asyncio.Event()
 
-    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
-        """False if the time ran out."""
+    async def until(self, look: Callable[[], T], timeout_s: float | None = None) -> T | None:
+        """Looks now and after each change. Returns the first true value, or None if the time ran out."""
         try:
             async with asyncio.timeout(timeout_s):
-                while not condition():
+                while not (found := look()):
                     await self._event.wait()
         except TimeoutError:
-            return False
-        return True
+            return None
+        return found

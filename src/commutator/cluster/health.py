@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import msgspec
 
+from commutator.cluster.pool import Member, encodes_for, same_weights, share_kv
 from commutator.model.card import WorkerDetails
 from commutator.protocol.errors import RequestError
 from commutator.protocol.status import STATUS, WorkerStatus
-from commutator.runtime.client import Connection
-from commutator.runtime.discovery import Instance
 from commutator.runtime.stores.location import join_address
 
 _STATUS = msgspec.msgpack.Decoder(WorkerStatus)
@@ -20,16 +19,8 @@ _ANSWER_S = 2.0
 _FAILING_SHARE = 0.1
 
 
-@dataclass(eq=False)
-class Member:
-    instance: Instance
-    details: WorkerDetails
-    # Or why there is none.
-    connection: Connection | str = "The frontend has no connection to it."
-
-
 async def survey(members: Iterable[Member], *, by_namespace: bool = False) -> list[dict[str, Any]]:
-    """An entry for each model, with its workers and its problems."""
+    """Returns an entry for each model, with its workers and its problems."""
     members = sorted(members, key=lambda member: (member.details.role, member.instance.id))
     models: dict[tuple[str, str], list[tuple[Member, WorkerStatus | str]]] = {}
     for member, status in zip(members, await asyncio.gather(*map(_ask, members)), strict=True):
@@ -43,9 +34,9 @@ async def survey(members: Iterable[Member], *, by_namespace: bool = False) -> li
                 *(
                     f"Worker {member.instance.id:x} {one}"
                     for member, status in workers
-                    for one in _ills(member, status)
+                    for one in _worker_problems(member, status)
                 ),
-                *_misfits([member.details for member, _ in workers]),
+                *_model_problems([member.details for member, _ in workers]),
             ],
         }
         for (name, _), workers in sorted(models.items())
@@ -53,8 +44,8 @@ async def survey(members: Iterable[Member], *, by_namespace: bool = False) -> li
 
 
 async def _ask(member: Member) -> WorkerStatus | str:
-    if isinstance(member.connection, str):
-        return member.connection
+    if not member.connected:
+        return member.unreachable
     try:
         async with asyncio.timeout(_ANSWER_S):
             with closing(member.connection.call(STATUS, None, _STATUS)) as outputs:
@@ -78,7 +69,7 @@ def _describe(member: Member, status: WorkerStatus | str) -> dict[str, Any]:
     }
 
 
-def _ills(member: Member, status: WorkerStatus | str) -> Iterator[str]:
+def _worker_problems(member: Member, status: WorkerStatus | str) -> Iterator[str]:
     if isinstance(status, str):
         yield f"does not answer. {status}"
         return
@@ -91,17 +82,19 @@ def _ills(member: Member, status: WorkerStatus | str) -> Iterator[str]:
         yield f"has failed {failed} of {ended} requests. Its log has the cause."
 
 
-def _misfits(workers: list[WorkerDetails]) -> Iterator[str]:
+def _model_problems(workers: list[WorkerDetails]) -> Iterator[str]:
     answering = [one for one in workers if one.role in ("aggregated", "decode")]
-    prefill_formats = {one.kv_format for one in workers if one.role == "prefill"}
+    prefilling = [one for one in workers if one.role == "prefill"]
     if not answering:
         yield "No worker can answer: there are only prefill or encode workers. Start one in the decode role."
-    elif prefill_formats - {one.kv_format for one in answering}:
+    elif not all(any(share_kv(one, other) for other in answering) for one in prefilling):
         yield "A prefill worker fits no decode worker. Give them the same engine, weights, dtype and block size."
-    if len({one.card.checksum() for one in answering}) > 1:
-        yield "Its workers differ in tokenizer, template or lengths, so a stream cannot move between all of them."
-    if any(one.needs_prefill and one.kv_format not in prefill_formats for one in answering):
+    if not all(one.card == answering[0].card for one in answering):
+        yield "Its workers differ in tokenizer, template or lengths, so answers depend on which of them is chosen."
+    if not all(same_weights(*pair) for pair in combinations(answering, 2)):
+        yield "Its workers have different weights, so answers depend on which is chosen, and cannot move between them."
+    if any(one.needs_prefill and not any(share_kv(one, other) for other in prefilling) for one in answering):
         yield "Its decode workers cannot prefill, and no prefill worker fits them. Start one."
-    wanted = {one.card.tokens.media.encoder for one in answering if one.card.tokens and one.card.tokens.media}
-    if wanted - {one.encoder for one in workers}:
+    with_media = [one for one in answering if one.card.tokens and one.card.tokens.media]
+    if not all(any(encodes_for(other, one) for other in workers) for one in with_media):
         yield "No worker encodes its images or audio, so only text is served. Start an encode worker."

@@ -7,13 +7,13 @@ import msgspec
 import openai
 import pytest
 
+from commutator.cluster.cluster import Cluster
 from commutator.engines.registry import load_engine
 from commutator.model.card import ModelCard, TokenSpec, WorkerDetails
-from commutator.pipeline.catalog import Catalog
 from commutator.protocol.engine import EngineLimits
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.messages import Reserved
-from commutator.router.router import RouterMode
+from commutator.router.policies import RouterMode
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.memory import MemoryStore
 from tests.support.engines import ScriptedEngine, spec_for
@@ -52,9 +52,9 @@ async def test_the_index_equals_the_cache_through_evictions_and_for_a_late_front
     assert 0 < len(cache) <= 20
     assert set(stack.router().index._holders) == cache
     async with Runtime(MemoryStore(beside=stack.store)) as runtime:
-        late = Catalog(runtime, None, RouterMode.KV)
+        late = Cluster(runtime, None, RouterMode.KV)
         async with running(late.run()):
-            await until(lambda: late.models and set(late.models["m"][0].pool.router.index._holders) == cache)
+            await until(lambda: late.pools and set(late.pools[0].router.index._holders) == cache)
 
 
 async def test_a_lost_event_brings_a_snapshot_and_a_clear_empties_the_index(stack, tiny, caplog):
@@ -89,8 +89,8 @@ async def test_requests_wait_for_a_full_worker_and_all_finish(stack, tiny):
 
 
 async def test_a_leaving_worker_finishes_its_stream_and_held_requests_are_told(stack, tiny, monkeypatch):
-    monkeypatch.setattr("commutator.pipeline.pool.MAX_HELD_REQUESTS", 1)
-    monkeypatch.setattr("commutator.pipeline.pool.WAIT_FOR_WORKER_S", 0.1)
+    monkeypatch.setattr("commutator.dispatch.attempt.MAX_QUEUED_REQUESTS", 1)
+    monkeypatch.setattr("commutator.dispatch.attempt.WAIT_FOR_WORKER_S", 0.1)
     release = asyncio.Event()
 
     class Slow(ScriptedEngine):
@@ -107,7 +107,7 @@ async def test_a_leaving_worker_finishes_its_stream_and_held_requests_are_told(s
     first = asyncio.create_task(stack.chat())
     await until(lambda: engine.active)
     held = asyncio.create_task(stack.chat())
-    await until(lambda: stack.router()._held)
+    await until(lambda: stack.router().queue)
     with pytest.raises(openai.RateLimitError):
         await stack.chat()
     worker.cancel()

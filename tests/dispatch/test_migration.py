@@ -9,6 +9,7 @@ from commutator.protocol.errors import LOST, Fault, RequestError
 from commutator.protocol.messages import TokenOutput, unpack_tokens
 from commutator.worker.worker import Timeouts
 from tests.support.engines import ScriptedEngine, spec_for
+from tests.support.models import write_tiny_folder
 from tests.support.stack import open_stack
 from tests.support.waiting import until
 
@@ -46,7 +47,7 @@ class Talker(TextEngine):
 
 @pytest.fixture(autouse=True)
 def short_wait(monkeypatch):
-    monkeypatch.setattr("commutator.pipeline.pool.WAIT_FOR_WORKER_S", 2.0)
+    monkeypatch.setattr("commutator.dispatch.attempt.WAIT_FOR_WORKER_S", 2.0)
 
 
 async def test_the_next_worker_gets_the_tokens_apart_from_the_prompt_even_if_it_comes_late(stack, tiny):
@@ -116,13 +117,21 @@ async def test_with_migration_off_the_stream_fails_visibly(tiny):
             [chunk async for chunk in stream]
 
 
-async def test_a_worker_with_another_card_is_not_used_to_resume(stack, tiny):
-    worker = await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"a", ...), AT_ONCE)
+@pytest.mark.parametrize("change", ["template", "context length", "block size"])
+async def test_a_stream_moves_to_workers_whose_tokens_mean_the_same(stack, tiny, tmp_path, change):
+    first, second = ScriptedEngine(b"a", ...), ScriptedEngine(b"b")
+    worker = await stack.add_worker(spec_for("test", tiny), first, AT_ONCE)
     stream = await stack.chat(stream=True)
-    await stack.add_worker(spec_for("test", tiny, context_length=500), ScriptedEngine(b"b"))
+    folder = write_tiny_folder(tmp_path, template="new") if change == "template" else tiny
+    options = {"context length": {"context_length": 500}, "block size": {"block_size": 8}}.get(change, {})
+    await stack.add_worker(spec_for("test", folder, **options), second)
+    assert len(stack.catalog.models["m"]) == 2
     worker.cancel()
-    with pytest.raises(openai.APIError, match="no worker"):
-        [chunk async for chunk in stream]
+    assert "".join([chunk.choices[0].delta.content async for chunk in stream]) == "ab"
+    (sent,), (resumed,) = first.requests, second.requests
+    assert (resumed.prompt, list(unpack_tokens(resumed.generated))) == (sent.prompt, [*b"a"])
+    room = 500 - sent.prompt_length if change == "context length" else sent.stopping.max_tokens
+    assert resumed.stopping.max_tokens == room
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -163,9 +172,9 @@ async def test_a_client_can_leave_while_no_worker_has_its_request(stack, tiny, p
     running = await stack.chat(stream=True)
     if phase == "held at the router":
         held = asyncio.create_task(stack.chat())
-        await until(lambda: router._held)
+        await until(lambda: router.queue)
         held.cancel()
-        await until(lambda: not router._held)
+        await until(lambda: not router.queue)
         await running.close()
     else:
         worker.cancel()

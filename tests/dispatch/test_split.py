@@ -53,7 +53,7 @@ async def split_stack(model, split=SplitMode.ALWAYS, kind="torch"):
         stack.decode.counts.subtract(stack.decode.counts.copy())
         stack.prefill = await Worker.join(stack, model, "prefill", kind)
         yield stack
-        routers = [stack.router(), *(pool.workers.router for pool in stack.catalog.helpers.prefill.values())]
+        routers = [pool.router for pool in stack.cluster.pools]
         await until(lambda: not any(load.requests or load.queued_tokens for r in routers for load in r.loads.values()))
 
 
@@ -107,7 +107,7 @@ async def test_the_answer_is_the_same_and_only_what_is_lacking_is_moved(model, m
 
 async def test_by_default_a_prompt_is_split_only_if_it_would_pause_others(model):
     async with split_stack(model, SplitMode.AUTO, "sim") as stack:
-        outcomes = stack.catalog.helpers.outcomes
+        outcomes = stack.catalog.dispatch.splits.outcomes
         await complete(stack, "a" * 400, max_tokens=1)
         assert outcomes["split"] == 0
         (load,) = stack.router().loads.values()

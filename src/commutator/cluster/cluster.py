@@ -1,0 +1,134 @@
+"""Follows discovery, connects to each worker, and sorts the workers into pools."""
+
+import logging
+from contextlib import nullcontext
+from functools import partial
+
+import msgspec
+
+from commutator.cluster.pool import Member, Pool, encodes_for, share_kv
+from commutator.model.card import CARD_VERSION, WorkerDetails
+from commutator.router.policies import POLICIES, RouterMode
+from commutator.runtime.address import Endpoint
+from commutator.runtime.client import Connection
+from commutator.runtime.discovery import Instance
+from commutator.runtime.links import Link, follow
+from commutator.runtime.runtime import Runtime
+from commutator.runtime.stores.location import join_address
+from commutator.runtime.tasks import Changes
+
+log = logging.getLogger(__name__)
+
+_MAX_NAMES = 1024
+
+
+class Cluster:
+    def __init__(self, runtime: Runtime, scope: Endpoint | str | None, mode: RouterMode) -> None:
+        self.runtime = runtime
+        self._scope = scope
+        self.mode = mode
+        self.members: dict[int, Member] = {}
+        self.pools: list[Pool] = []
+        # These models have had a worker lately, or are expected to get one. The oldest comes first.
+        self.model_names: dict[str, None] = {}
+        self.changes = Changes()
+
+    async def run(self) -> None:
+        await follow(self.runtime, self._scope, self._attend)
+
+    def expect(self, name: str) -> None:
+        self.model_names[name] = self.model_names.pop(name, None)
+        if len(self.model_names) > _MAX_NAMES:
+            del self.model_names[next(iter(self.model_names))]
+
+    def pools_of(self, name: str, *, prefill: bool = False) -> list[Pool]:
+        """Returns the model's pools that have a connected worker."""
+        return [pool for pool in self.pools if pool.card.name == name and pool.prefills == prefill and pool.size]
+
+    def count(self, name: str) -> int:
+        """Counts the model's connected workers, in every role."""
+        return sum(member.connected for member in self.members.values() if member.details.card.name == name)
+
+    def prefill_pool_for(self, worker: WorkerDetails) -> Pool | None:
+        for pool in self.pools:
+            if pool.prefills and pool.size and share_kv(pool.details, worker):
+                return pool
+        return None
+
+    def encoders_for(self, worker: WorkerDetails) -> list[Member]:
+        """Workers that do nothing but encode are preferred."""
+        able = [one for one in self.members.values() if one.connected and encodes_for(one.details, worker)]
+        return [member for member in able if member.details.role == "encode"] or able
+
+    async def _attend(self, link: Link) -> None:
+        if (details := read_details(link.instance)) is None:
+            return
+        pool = None if details.role == "encode" else self._pool_for(details)
+        member = self.members[link.instance.id] = Member(link.instance, details, pool)
+        self.changes.announce()
+        try:
+            await link.keep(partial(self._use, member))
+        finally:
+            del self.members[member.instance.id]
+            if pool and not any(other.pool is pool for other in self.members.values()):
+                self.pools.remove(pool)
+            self.changes.announce()
+
+    async def _use(self, member: Member, connection: Connection) -> None:
+        member.connection, instance, details = connection, member.instance, member.details
+        address = join_address(instance.host, instance.port)
+        log.info(
+            "Worker %x of %r joined from %s, in the %s role.", instance.id, details.card.name, address, details.role
+        )
+        self._warn_of_idle_prefill(details)
+        try:
+            with member.pool.routing_to(member, connection) if member.pool else nullcontext():
+                self.changes.announce()
+                await connection.gone.wait()
+        finally:
+            self.changes.announce()
+        log.info("Worker %x of %r %s.", instance.id, details.card.name, "left" if connection.leaving else "was lost")
+
+    def _pool_for(self, worker: WorkerDetails) -> Pool:
+        if pool := next((pool for pool in self.pools if pool.admits(worker)), None):
+            pool.details = pool.details if pool.details.weights else worker
+            return pool
+        if worker.role != "prefill":
+            self.expect(worker.card.name)
+            if any(pool.card.name == worker.card.name and not pool.prefills for pool in self.pools):
+                log.warning(
+                    "Workers of %s differ in weights, tokenizer, template, context length or block size. "
+                    "Requests are split between the groups, and are routed by cache only within each.",
+                    worker.card.name,
+                )
+        self.pools.append(pool := Pool(worker, POLICIES[self.mode]))
+        return pool
+
+    def _warn_of_idle_prefill(self, joining: WorkerDetails) -> None:
+        """Otherwise a prefill worker that fits nobody would sit idle without a word."""
+        pools = self.pools_of(joining.card.name, prefill=joining.role != "prefill")
+        others = [member.details for pool in pools for member in pool.connected.values()]
+        if others and joining.role != "encode" and not any(share_kv(one, joining) for one in others):
+            log.warning(
+                "Workers of %s cannot hand each other KV, so requests are not split between them: one has %s, "
+                "others %s. Give them the same engine, weights, dtype and block size, and a --disaggregation-mode.",
+                joining.card.name,
+                joining.kv_format or "no KV format",
+                ", ".join(sorted({one.kv_format or "none" for one in others})),
+            )
+
+
+def read_details(instance: Instance) -> WorkerDetails | None:
+    """Returns None for an instance that is no worker, or one that this version cannot use."""
+    card = instance.details.get("card")
+    if not isinstance(card, dict):
+        return None
+    try:
+        if msgspec.convert(card.get("version"), int) > CARD_VERSION:
+            problem = f"its model card has version {card['version']}. Upgrade commutator here to use it."
+        else:
+            return msgspec.convert(instance.details, WorkerDetails)
+    except msgspec.ValidationError as error:
+        problem = f"its model card is damaged: {error}"
+    log.warning("Ignoring worker %x: %s", instance.id, problem)
+    return None

@@ -1,0 +1,1 @@
+"""Gets one tokenized request answered, by whichever workers it takes."""

@@ -1,0 +1,138 @@
+"""The attempt loop, which alone decides whether a request is retried, migrated, quarantined or failed."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from typing import Any
+
+from commutator.cluster.cluster import Cluster
+from commutator.cluster.pool import Pool
+from commutator.dispatch.attempt import SUSPECT_AFTER_LOSSES, Generate, Waiters
+from commutator.dispatch.encoding import Attachment, Encode, Tokenize
+from commutator.dispatch.job import FailedAttempt, History, Job, Outcome, Receiver
+from commutator.dispatch.preparation import SplitState
+from commutator.dispatch.quarantine import QUARANTINE_S, Quarantine
+from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import DEPARTURES, LOST, TRANSFER_FAILED, Fault, RequestError
+from commutator.protocol.messages import TextRequest, TokenizeRequest, TokenRequest
+from commutator.router.split import SplitMode
+
+log = logging.getLogger(__name__)
+
+DEFAULT_MIGRATION_LIMIT = 3
+# A harmful request fails again where it failed before. One that got this far on its next worker was a bystander.
+_CLEARING_TOKENS = 32
+# These bound the harm of a request that kills prefill workers, encoders or tokenizers.
+_MAX_STEP_FAILURES = 3
+_MAX_SHORT_CALL_LOSSES = 2
+# This bounds the attempts that count against no other limit.
+_MAX_ATTEMPTS = 100
+
+
+class DispatchState:
+    """Holds what the dispatchers of all pools share."""
+
+    def __init__(
+        self, cluster: Cluster, migration_limit: int = DEFAULT_MIGRATION_LIMIT, split: SplitMode = SplitMode.AUTO
+    ) -> None:
+        self.cluster = cluster
+        self.migration_limit = migration_limit
+        self.splits = SplitState(split, Counter(dict.fromkeys(("split", "local", "failed"), 0)))
+        self.waiters = Waiters(cluster)
+        self.quarantine = Quarantine()
+
+
+class Dispatcher:
+    """Gets requests answered that were prepared for one pool."""
+
+    def __init__(self, state: DispatchState, pool: Pool) -> None:
+        self._state = state
+        self._pool = pool
+
+    def generate(
+        self,
+        context: RequestContext,
+        request: TokenRequest | TextRequest,
+        receiver: Receiver[Any],
+        attachments: tuple[Attachment, ...] = (),
+        *,
+        begun: bool = False,
+    ) -> Coroutine[Any, Any, None]:
+        """Feeds the receiver to the end. A request for the rest of an answer that has `begun` skips the queue."""
+        state = self._state
+        job = Generate(
+            context, state.cluster, self._pool, state.waiters, state.splits, request, receiver, attachments, begun
+        )
+        return self._run(job, state.migration_limit)
+
+    async def tokenize(self, context: RequestContext, request: TokenizeRequest) -> bytes:
+        await self._run(job := Tokenize(context, self._state.cluster, self._pool, request), _MAX_SHORT_CALL_LOSSES)
+        return job.tokens
+
+    async def encode(self, context: RequestContext, attachment: Attachment) -> bytes:
+        """Returns the packed tokens that stand for the file in a prompt."""
+        await self._run(job := Encode(context, self._state.cluster, self._pool, attachment), _MAX_SHORT_CALL_LOSSES)
+        return job.tokens
+
+    async def _run(self, job: Job, max_losses: int) -> None:
+        quarantine = self._state.quarantine
+        earlier_losses = quarantine.losses_of(job)
+        if earlier_losses > max(max_losses, SUSPECT_AFTER_LOSSES - 1):
+            cause = f"{earlier_losses} workers died while they ran this input"
+            message = f"{cause}, so it is refused for {QUARANTINE_S / 60:g} minutes."
+            raise RequestError(Fault.INTERNAL, message, code="request_quarantined")
+        history = History(suspicious_losses=earlier_losses)
+        try:
+            while failed := await job.attempt(history):
+                _go_on_or_raise(job, failed, history, max_losses)
+                # This lets the cluster see that a worker is gone.
+                await asyncio.sleep(0)
+        except BaseException:
+            if history.losses:
+                quarantine.record(job, history.suspicious_losses)
+                if history.suspicious_losses >= SUSPECT_AFTER_LOSSES:
+                    message = "Request %s failed after losing %d workers, and may be the cause."
+                    log.warning(message, job.context.id, history.suspicious_losses)
+            raise
+        if earlier_losses:
+            quarantine.record(job, 0)
+        job.context.extend_deadline(time.monotonic())
+
+
+def _go_on_or_raise(job: Job, failed: FailedAttempt, history: History, max_losses: int) -> None:
+    outcome, error = failed
+    history.attempts += 1
+    log.debug("Attempt %d of request %s ended as %s.", history.attempts, job.context.id, outcome.name)
+    match outcome:
+        case Outcome.FAILED:
+            raise error
+        case Outcome.OVERLOADED:
+            if history.attempts >= _MAX_ATTEMPTS or time.monotonic() > job.context.deadline_s:
+                raise error
+            return
+        case Outcome.STEP_FAILED:
+            history.step_failures += 1
+            if history.step_failures > _MAX_STEP_FAILURES:
+                if error.code in DEPARTURES:
+                    raise RequestError(Fault.UNAVAILABLE, f"The prefill failed. {error.message}", code=TRANSFER_FAILED)
+                raise error
+        case Outcome.LEFT | Outcome.LOST:
+            added_tokens = job.resume()
+            if (added_tokens or 0) >= _CLEARING_TOKENS:
+                history.suspicious_losses = 0
+            history.losses += outcome is Outcome.LOST
+            history.suspicious_losses += outcome is Outcome.LOST
+            if max_losses == 0 or history.losses > max_losses:
+                raise _cannot_migrate(error, f"The request may be moved {max_losses} times")
+            if added_tokens is None:
+                raise _cannot_migrate(error, "This model's engine cannot resume an answer")
+            job.context.migrations += 1
+    if history.attempts >= _MAX_ATTEMPTS:
+        raise RequestError(Fault.UNAVAILABLE, "No worker stayed long enough to answer. Try again.")
+    job.context.extend_deadline(time.monotonic())
+
+
+def _cannot_migrate(error: RequestError, reason: str) -> RequestError:
+    return RequestError(Fault.UNAVAILABLE, f"{error.message} {reason}. Try again.", code=LOST)

@@ -1,0 +1,111 @@
+"""Short calls that turn input into tokens on a worker: encoding a file, and running a tokenizer that is Python code."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from commutator.cluster.pool import Member
+from commutator.dispatch.job import WAIT_FOR_WORKER_S, FailedAttempt, History, Job, no_worker
+from commutator.model.card import WorkerDetails
+from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.messages import ENCODE, TOKENIZE, Encoded, EncodeRequest, TokenizeRequest
+from commutator.runtime.client import RemoteStream
+
+_ENCODED = msgspec.msgpack.Decoder(Encoded)
+_PACKED_IDS = msgspec.msgpack.Decoder(bytes)
+# A file goes to the encoder that would have it cached, unless that one has this many calls more than another.
+_MAX_LEAD = 2
+
+
+@dataclass(eq=False, slots=True)
+class Attachment:
+    digest: bytes
+    content: bytes = field(repr=False)
+    low_detail: bool
+    # This is the instance that encoded it last.
+    holder: int | None = None
+
+
+@dataclass(slots=True)
+class Tokenize(Job):
+    request: TokenizeRequest
+    tokens: bytes = b""
+
+    async def attempt(self, history: History) -> FailedAttempt | None:
+        def able() -> list[Member]:
+            pools = [pool for pool in self.cluster.pools_of(self.pool.card.name) if pool.same_token_ids(self.pool)]
+            return [member for pool in pools for member in pool.connected.values()]
+
+        if not (members := await self.cluster.changes.until(able, WAIT_FOR_WORKER_S)):
+            raise no_worker(f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again.")
+        try:
+            call = random.choice(members).connection.call(TOKENIZE, self.request, _PACKED_IDS, self.context.traceparent)
+            with closing(call) as outputs:
+                self.tokens = await anext(outputs, b"")
+        except RequestError as error:
+            return FailedAttempt.of(error)
+        return None
+
+    def content(self) -> bytes:
+        return self.request.text.encode()
+
+
+@dataclass(slots=True)
+class Encode(Job):
+    attachment: Attachment
+    tokens: bytes = b""
+
+    async def attempt(self, history: History) -> FailedAttempt | None:
+        encoder = await choose_encoder(self, self.pool.details, self.attachment)
+        try:
+            encoded, stream = await call_encoder(self, encoder, self.attachment, lease=False)
+        except RequestError as error:
+            return FailedAttempt.of(error)
+        stream.close()
+        self.tokens = encoded.tokens
+        return None
+
+    def content(self) -> bytes:
+        return self.attachment.digest
+
+
+async def choose_encoder(job: Job, worker: WorkerDetails, attachment: Attachment) -> Member:
+    if not (members := await job.cluster.changes.until(lambda: job.cluster.encoders_for(worker), WAIT_FOR_WORKER_S)):
+        raise no_worker(
+            "No worker can encode this model's media. Start one with --disaggregation-mode encode, "
+            "the same weights and the `multimodal` extra."
+        )
+    most_calls = min(member.encode_calls for member in members) + _MAX_LEAD
+    return max(
+        members,
+        key=lambda member: (
+            member.instance.id == attachment.holder,
+            member.encode_calls < most_calls,
+            xxh3_64_intdigest(attachment.digest, member.instance.id),
+        ),
+    )
+
+
+async def call_encoder(
+    job: Job, encoder: Member, attachment: Attachment, *, lease: bool
+) -> tuple[Encoded, RemoteStream[Encoded]]:
+    """The caller must close the stream. With `lease`, the encoder keeps the embeddings readable until then."""
+    encoder.encode_calls += 1
+    try:
+        # A conversation names its files again at every turn, so the content is sent only if it is needed.
+        for content in (None, attachment.content):
+            request = EncodeRequest(attachment.digest, content, attachment.low_detail, lease)
+            stream = encoder.connection.call(ENCODE, request, _ENCODED, job.context.traceparent, receipt=True)
+            try:
+                if encoded := await anext(stream, None):
+                    attachment.holder = encoder.instance.id
+                    return encoded, stream
+            except BaseException:
+                stream.close()
+                raise
+        raise RequestError(Fault.INTERNAL, "The encode worker gave no answer.")
+    finally:
+        encoder.encode_calls -= 1

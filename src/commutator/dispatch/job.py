@@ -1,0 +1,131 @@
+"""What the attempt loop runs, and how an attempt can end."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from commutator.cluster.cluster import Cluster
+from commutator.cluster.pool import Pool
+from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, TRANSFER_FAILED, Fault, RequestError
+
+T = TypeVar("T")
+
+# A request that was accepted waits this long for a worker to come back, as a restarted one does.
+WAIT_FOR_WORKER_S = 30.0
+
+
+class Outcome(Enum):
+    # The worker never ran the request.
+    NOT_STARTED = auto()
+    # The worker had no room for it, and another may have.
+    OVERLOADED = auto()
+    # A prefill worker, an encode worker or a transfer from one failed.
+    STEP_FAILED = auto()
+    # The worker gave the request up in order to shut down.
+    LEFT = auto()
+    # The worker died while it ran the request.
+    LOST = auto()
+    # Another attempt would not help.
+    FAILED = auto()
+
+
+_OUTCOMES: dict[str | None, Outcome] = {
+    NOT_STARTED: Outcome.NOT_STARTED,
+    TRANSFER_FAILED: Outcome.STEP_FAILED,
+    LEFT: Outcome.LEFT,
+    LOST: Outcome.LOST,
+}
+
+
+class FailedAttempt(NamedTuple):
+    outcome: Outcome
+    error: RequestError
+
+    @staticmethod
+    def of(error: RequestError) -> "FailedAttempt":
+        return FailedAttempt(_OUTCOMES.get(error.code, Outcome.FAILED), error)
+
+
+@dataclass(slots=True)
+class History:
+    """Counts what has happened to a job so far. Only the attempt loop changes it."""
+
+    attempts: int = 0
+    step_failures: int = 0
+    losses: int = 0
+    # These are the losses that the request may have caused, those of a client's earlier tries included.
+    suspicious_losses: int = 0
+
+
+@dataclass(slots=True)
+class Job(ABC):
+    """A job is work for one worker. It makes single attempts, and never decides what follows a failed one."""
+
+    context: RequestContext
+    cluster: Cluster
+    pool: Pool
+
+    @abstractmethod
+    async def attempt(self, history: History) -> FailedAttempt | None:
+        """Returns None on success. It raises only if no worker could be tried."""
+
+    @abstractmethod
+    def content(self) -> bytes:
+        """Returns what identifies the job when a client sends it again."""
+
+    def resume(self) -> int | None:
+        """Gets ready for another worker. Returns the tokens that the last one added, or None if it cannot go on."""
+        return 0
+
+
+class Receiver(ABC, Generic[T]):
+    """Takes the outputs of one request, from however many workers they come."""
+
+    decoder: msgspec.msgpack.Decoder[T]
+    # These are what the engine has reported.
+    cached_tokens: int | None = None
+    prompt_tokens = 0
+
+    @property
+    def finished(self) -> bool:
+        """Says whether no more outputs are wanted."""
+        return False
+
+    @abstractmethod
+    def push(self, output: T) -> bool:
+        """Never waits. It returns False when it has finished, or wants a `drain` before the next output."""
+
+    async def drain(self) -> None:
+        """Waits until more outputs are welcome."""
+
+    @abstractmethod
+    def resume(self) -> bytes | None:
+        """Returns the packed tokens that the next worker must continue from, or None if that cannot be done."""
+
+
+class LastOutput(Receiver[T]):
+    """Receives an answer that is one output, such as an embedding."""
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[T]) -> None:
+        self.decoder = decoder
+        self._output: T | None = None
+
+    def push(self, output: T) -> bool:
+        self._output = output
+        return True
+
+    def resume(self) -> bytes:
+        return b""
+
+    def output(self) -> T:
+        if self._output is None:
+            raise RequestError(Fault.INTERNAL, "The engine gave no answer.")
+        return self._output
+
+
+def no_worker(message: str) -> RequestError:
+    return RequestError(Fault.UNAVAILABLE, message, code="no_worker")

@@ -1,0 +1,101 @@
+"""The routes that only read: the list of models, the probes, the metrics and the live page."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from commutator.frontend.http.asgi import Headers
+from commutator.frontend.http.openapi import openapi_document
+from commutator.frontend.monitoring.monitor import Monitor
+from commutator.frontend.monitoring.page import page
+
+MODEL_PATH = "/v1/models/"
+RETRY_SOON = ((b"retry-after", b"1"),)
+ASK_FOR_KEY = ((b"www-authenticate", b"Bearer"),)
+
+
+class Visit(NamedTuple):
+    path: str
+    has_key: bool
+    draining: bool
+
+
+class Response(NamedTuple):
+    status: int
+    content_type: bytes
+    body: bytes
+    headers: Headers = ()
+
+
+class Pages:
+    def __init__(self, monitor: Monitor, dynamo_metrics: bool) -> None:
+        self._monitor = monitor
+        self._catalog = monitor.catalog
+        self._dynamo_metrics = dynamo_metrics
+        self.routes: dict[str, Callable[[Visit], Awaitable[Response]]] = {
+            "/v1/models": self._list_models,
+            MODEL_PATH: self._show_model,
+            "/": self._page,
+            "/status": self._status,
+            "/metrics": self._metrics,
+            "/openapi.json": self._openapi,
+            "/health": self._health,
+            "/live": self._live,
+        }
+
+    async def _metrics(self, visit: Visit) -> Response:
+        # These are imported here, so that a frontend which nobody scrapes does not pay for them.
+        from commutator.frontend.monitoring.metrics import metrics_page
+        from commutator.telemetry.prometheus import CONTENT_TYPE
+
+        snapshots, several = await self._monitor.snapshots(), self._monitor.siblings.count > 1
+        body = metrics_page(self._catalog, snapshots, several=several, dynamo_names=self._dynamo_metrics)
+        return Response(200, CONTENT_TYPE.encode(), body)
+
+    async def _page(self, visit: Visit) -> Response:
+        """The page holds no data. Without the key, all that it can do is to ask for it."""
+        body, headers = page()
+        status, challenge = (200, ()) if visit.has_key else (401, ASK_FOR_KEY)
+        return Response(status, b"text/html; charset=utf-8", body, headers + challenge)
+
+    async def _status(self, visit: Visit) -> Response:
+        return _json(await self._monitor.overview())
+
+    async def _openapi(self, visit: Visit) -> Response:
+        return _json(openapi_document())
+
+    async def _list_models(self, visit: Visit) -> Response:
+        return _json({"object": "list", "data": list(map(self._describe, self._catalog.listed))})
+
+    async def _show_model(self, visit: Visit) -> Response:
+        name, listed = visit.path.partition(MODEL_PATH)[2], self._catalog.listed
+        name = name if name in listed else name.rstrip("/")
+        if name not in listed:
+            self._catalog.pools_of(name)
+        return _json(self._describe(name))
+
+    def _describe(self, name: str) -> dict[str, Any]:
+        pools = self._catalog.models.get(name, [])
+        return {
+            "id": name,
+            "object": "model",
+            "created": pools[0].created if pools else 0,
+            "owned_by": "commutator",
+            "max_model_len": min((pool.card.tokens.context_length for pool in pools if pool.card.tokens), default=None),
+        }
+
+    async def _health(self, visit: Visit) -> Response:
+        catalog = self._catalog
+        status = "draining" if visit.draining else "ready" if catalog.listed else "no workers"
+        body: dict[str, Any] = {"status": status}
+        if visit.has_key:
+            body["models"] = {name: {"workers": catalog.workers_of(name)} for name in catalog.listed}
+        return _json(body) if status == "ready" else _json(body, 503, RETRY_SOON)
+
+    async def _live(self, visit: Visit) -> Response:
+        return _json({"status": "live"})
+
+
+def _json(value: Any, status: int = 200, headers: Headers = ()) -> Response:
+    return Response(status, b"application/json", msgspec.json.encode(value), headers)

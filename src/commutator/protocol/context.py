@@ -1,0 +1,71 @@
+"""The state of one client's request, which every stage of the frontend is handed."""
+
+from collections.abc import Sized
+
+from msgspec import Struct
+
+from commutator.protocol.messages import Reservation
+
+MAX_QUEUE_S = 120.0
+
+
+class Decision(Struct, order=True, gc=False):
+    """Holds what is needed to explain why the router chose a worker."""
+
+    time: float
+    model: str
+    instance: int
+    prompt_tokens: int
+    new_tokens: int
+    # This is `new_tokens` on the worker with the longest cached prefix.
+    fewest_new_tokens: int
+    other_requests: int
+
+
+class RequestContext(Struct, eq=False):
+    """Each stage reads what it needs here, and records what it learns. Times are on the monotonic clock."""
+
+    id: str
+    started_s: float
+    # The request is refused if it still waits for a worker with room at this time. Any progress puts it off.
+    deadline_s: float
+    # The client's own id for the request, if it sent one.
+    client_id: str = ""
+    tenant: str = ""
+    # A higher priority leaves the router's queue sooner.
+    priority: int = 0
+    # This is only ever the name of a served model, so it is safe as a metric's label.
+    model: str = ""
+    adapter: str = ""
+    traceparent: str = ""
+    streamed: bool = False
+
+    # A request with several choices is described by the one that was routed first, which has this id.
+    first_choice: str = ""
+    decision: Decision | None = None
+    # This names the worker that was tried last.
+    reservation: Reservation | None = None
+    queue_s: float = 0.0
+    first_output_s: float = 0.0
+    migrations: int = 0
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    # Each choice's tokens so far are here, so that nothing has to be counted for each token.
+    answers: list[Sized] = []
+    # Each entry holds a prompt's length, the cached tokens that were predicted, and those that were found.
+    cache_hits: list[tuple[int, int, int]] = []
+    finish_reason: str = ""
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(map(len, self.answers))
+
+    @property
+    def worker(self) -> str:
+        if (chosen := self.reservation) is None:
+            return ""
+        return f"{chosen.instance:x}/{chosen.rank}" if chosen.rank else f"{chosen.instance:x}"
+
+    def extend_deadline(self, now_s: float) -> None:
+        self.deadline_s = now_s + MAX_QUEUE_S

@@ -1,0 +1,83 @@
+"""Policies choose one of the targets that the filters have left. Ties go to the target chosen longest ago."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import StrEnum
+from random import Random
+from typing import ClassVar
+
+from commutator.router.cost import CostModel
+from commutator.router.index import PrefixIndex
+from commutator.router.load import Load, QueuedRequest
+
+
+class RouterMode(StrEnum):
+    KV = "kv"
+    ROUND_ROBIN = "round-robin"
+    RANDOM = "random"
+    LEAST_LOADED = "least-loaded"
+
+
+@dataclass
+class Policy(ABC):
+    index: PrefixIndex
+    costs: CostModel
+    block_size: int
+    random: Random
+    # A request that waits at the router, and not at a full target, can take the first place that comes free anywhere.
+    waits_for_room: ClassVar[bool] = False
+    # Without this, prompts are not hashed and KV events are not read.
+    uses_prefixes: ClassVar[bool] = False
+
+    @abstractmethod
+    def choose(self, request: QueuedRequest, loads: list[Load], now_s: float) -> tuple[Load, int]:
+        """Returns a target, and the number of tokens that it is expected to compute."""
+
+    def finished(self, request: QueuedRequest) -> None:  # noqa: B027
+        """The router calls this just before it releases the request's reservation."""
+
+
+class LowestCost(Policy):
+    waits_for_room = uses_prefixes = True
+
+    def choose(self, request: QueuedRequest, loads: list[Load], now_s: float) -> tuple[Load, int]:
+        hashes, prompt_tokens, size = request.hashes, request.prompt_tokens, self.block_size
+        cached, cost_s = self.index.overlaps(hashes), self.costs.cost_s
+        # An engine always computes the last token, for its logits.
+        most = max(0, prompt_tokens - 1) // size
+        best, least, fewest = (loads[0], prompt_tokens), (math.inf, 0), prompt_tokens
+        for load in loads:
+            overlap = load.expected_overlap(hashes, cached.get(load.target, 0))
+            new_tokens = prompt_tokens - (overlap if overlap < most else most) * size
+            if (rank := (cost_s(load, new_tokens, now_s), load.last_choice)) < least:
+                best, least = (load, new_tokens), rank
+            if new_tokens < fewest:
+                fewest = new_tokens
+        request.fewest_new_tokens = fewest
+        return best
+
+
+class LeastLoaded(Policy):
+    waits_for_room = True
+
+    def choose(self, request: QueuedRequest, loads: list[Load], now_s: float) -> tuple[Load, int]:
+        return min(loads, key=lambda load: (load.full, load.requests, load.last_choice)), request.prompt_tokens
+
+
+class RoundRobin(Policy):
+    def choose(self, request: QueuedRequest, loads: list[Load], now_s: float) -> tuple[Load, int]:
+        return min(loads, key=lambda load: load.last_choice), request.prompt_tokens
+
+
+class AtRandom(Policy):
+    def choose(self, request: QueuedRequest, loads: list[Load], now_s: float) -> tuple[Load, int]:
+        return self.random.choice(loads), request.prompt_tokens
+
+
+POLICIES: dict[str, type[Policy]] = {
+    RouterMode.KV: LowestCost,
+    RouterMode.ROUND_ROBIN: RoundRobin,
+    RouterMode.RANDOM: AtRandom,
+    RouterMode.LEAST_LOADED: LeastLoaded,
+}
