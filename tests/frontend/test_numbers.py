@@ -62,7 +62,7 @@ def test_text_that_is_no_usable_number_is_refused(value):
 
 async def test_each_form_of_batch_line_takes_them(stack, tiny, tmp_path):
     await stack.add_worker(spec_for("test", tiny), engine := ScriptedEngine(b"ok"))
-    options = {"max_tokens": 200.0, "temperature": "0.5", "ignore_eos": "true"}
+    options = {"max_tokens": 200.0, "temperature": "0.5", "ignore_eos": "true", "n": "1", "seed": float("nan")}
     lines = [{"text": "a", **options}, {"messages": HELLO, **options}, {"body": {"messages": HELLO, **options}}]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     assert await BatchJob(tmp_path / "in.jsonl").run(stack.catalog, "m") == 0

@@ -38,7 +38,8 @@ def header(scope: Scope, name: bytes) -> bytes:
 
 async def read_json(scope: Scope, receive: Receive, shortcut: Shortcut) -> Any:
     if not shortcut.capacity.admits_request():
-        raise RequestError(Fault.UNAVAILABLE, "This frontend is at its limit of open files. Try again.")
+        message = "This frontend is at its limit of open files. Try again."
+        raise RequestError(Fault.UNAVAILABLE, message, code="too_many_connections")
     # uvicorn stops reading long before the limit, so a body that is here already is within it.
     body = shortcut.whole_body() or await _read_body(scope, receive)
     # Compressed data does not start with a brace, so plain JSON is spared the search for the header.

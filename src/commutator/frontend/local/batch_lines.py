@@ -22,7 +22,8 @@ EXAMPLE = '{"text": "your prompt"}'
 
 def parse_line(line: str) -> dict[str, Any]:
     try:
-        entry = json.loads(line)
+        # pandas has NaN in an empty cell.
+        entry = json.loads(line, parse_constant=lambda name: None if name == "NaN" else float(name))
         # Finds bytes that were not UTF-8, and escapes of half a character.
         msgspec.json.encode(entry)
     except UnicodeError:
@@ -35,7 +36,7 @@ def parse_line(line: str) -> dict[str, Any]:
     if not isinstance(entry, dict) or not (isinstance(entry.get("text"), str) or {"messages", "body"} & entry.keys()):
         raise invalid(f"It must be an object with a `text` string, `messages` or a `body`, like {EXAMPLE}.")
     check_nesting(entry)
-    if entry.get("n") not in (None, 1):
+    if entry.get("n") not in (None, 1, "1", "1.0"):
         raise unsupported("n", "a line has one answer. Repeat the line")
     return entry
 
