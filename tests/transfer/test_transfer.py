@@ -26,54 +26,54 @@ async def runtime():
 
 
 @pytest.fixture(params=["shared-memory", "shared-memory in a ring", "tcp"])
-def way(request, monkeypatch):
+def transport(request, monkeypatch):
     monkeypatch.setattr(nixl, "installed", lambda: False)
     if "ring" in request.param:
         monkeypatch.setattr(direct_copy, "_copy_slice", lambda *_: False)
     return request.param.split()[0]
 
 
-def sent(offer, way):
+def sent(offer, transport):
     """On another host, the owner's Unix socket does not exist."""
     ticket = json.loads(json.dumps(offer.ticket))
-    return ticket if way == "shared-memory" else {**ticket, "socket": "commutator-elsewhere"}
+    return ticket if transport == "shared-memory" else {**ticket, "socket": "commutator-elsewhere"}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.int16, torch.bool])
-async def test_any_dtype_is_read_and_written(runtime, way, dtype):
+async def test_any_dtype_is_read_and_written(runtime, transport, dtype):
     source = (torch.rand(3, 1000) * 2).round().to(dtype)
     with runtime.offer(source) as offer:
         copy = torch.empty(offer.ticket["shape"], dtype=getattr(torch, offer.ticket["dtype"]))
-        assert await runtime.read(sent(offer, way), copy) == way
+        assert await runtime.read(sent(offer, transport), copy) == transport
         await offer.wait()
     with runtime.offer(again := torch.empty_like(source), writable=True) as offer:
-        await runtime.write(sent(offer, way), copy)
+        await runtime.write(sent(offer, transport), copy)
         await offer.wait()
     assert torch.equal(again.float(), source.float())
 
 
 @pytest.mark.parametrize("size", [0, 1, 4 << 20, LARGE])
-async def test_arrays_and_buffers_of_any_size_from_an_offset(runtime, way, size):
+async def test_arrays_and_buffers_of_any_size_from_an_offset(runtime, transport, size):
     source = np.random.default_rng(0).bytes(size + 3)
     with runtime.offer(source) as offer:
-        await runtime.read(sent(offer, way), into := np.zeros(size, np.uint8), offset=2)
+        await runtime.read(sent(offer, transport), into := np.zeros(size, np.uint8), offset=2)
     assert into.tobytes() == source[2:-1]
 
 
-async def test_a_ticket_works_once_in_one_direction_and_for_a_while(runtime, way):
+async def test_a_ticket_works_once_in_one_direction_and_for_a_while(runtime, transport):
     async def refused(attempt, cause):
         with pytest.raises(RequestError, match=cause):
             await attempt
 
     offer = runtime.offer(b"abc")
-    await refused(runtime.read({**sent(offer, way), "key": "0" * 32}, bytearray(3)), "expired, or was used")
-    await runtime.read(sent(offer, way), bytearray(3))
-    await refused(runtime.read(sent(offer, way), bytearray(3)), "expired, or was used")
-    await refused(runtime.write(sent(runtime.offer(kept := bytearray(b"abc")), way), b"xyz"), "reading only")
-    await refused(runtime.read({**sent(runtime.offer(kept), way), "bytes": 99}, bytearray(4)), "only 3 bytes")
+    await refused(runtime.read({**sent(offer, transport), "key": "0" * 32}, bytearray(3)), "expired, or was used")
+    await runtime.read(sent(offer, transport), bytearray(3))
+    await refused(runtime.read(sent(offer, transport), bytearray(3)), "expired, or was used")
+    await refused(runtime.write(sent(runtime.offer(kept := bytearray(b"abc")), transport), b"xyz"), "reading only")
+    await refused(runtime.read({**sent(runtime.offer(kept), transport), "bytes": 99}, bytearray(4)), "only 3 bytes")
     offer = runtime.offer(kept, expires_s=0.01)
     await refused(offer.wait(), "expired after")
-    await refused(runtime.read(sent(offer, way), bytearray(3)), "expired")
+    await refused(runtime.read(sent(offer, transport), bytearray(3)), "expired")
     assert kept == b"abc"
 
 

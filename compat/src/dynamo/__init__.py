@@ -1,4 +1,4 @@
-"""NVIDIA Dynamo's names, served by commutator."""
+"""Provides NVIDIA Dynamo's names on top of commutator."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""`python -m dynamo.frontend`."""
+"""Implements `python -m dynamo.frontend`."""
 
 from dynamo._translation.commands import frontend, run
 

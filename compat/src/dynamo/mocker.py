@@ -1,4 +1,4 @@
-"""`python -m dynamo.mocker`."""
+"""Implements `python -m dynamo.mocker`."""
 
 from dynamo._translation.commands import mocker, run
 

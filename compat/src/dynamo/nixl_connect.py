@@ -1,4 +1,4 @@
-"""`dynamo.nixl_connect`, on commutator's tensor transfer. NIXL need not be installed."""
+"""Implements `dynamo.nixl_connect` on commutator's tensor transfer. NIXL need not be installed."""
 
 import asyncio
 import ctypes
@@ -43,7 +43,7 @@ class SerializedDescriptor(BaseModel):
 
 class RdmaMetadata(BaseModel):
     descriptors: list[SerializedDescriptor] = []
-    # Our tickets, as JSON.
+    # This holds our transfer descriptors, as JSON.
     nixl_metadata: str = ""
     notification_key: str = ""
     operation_kind: int = 0
@@ -51,7 +51,7 @@ class RdmaMetadata(BaseModel):
 
 class Descriptor:
     def __init__(self, data: Any) -> None:
-        """A tensor, an array, bytes, `(array, device)` or `(address, size, "cpu", owner)`."""
+        """Takes a tensor, an array, bytes, `(array, device)` or `(address, size, "cpu", owner)`."""
         self._owner = data
         if isinstance(data, tuple) and len(data) == 4:
             if str(data[2]) != "cpu":
@@ -71,7 +71,7 @@ class _Operation:
     def __init__(self, descriptors: list[Descriptor], steps: Iterable[Awaitable[Any]]) -> None:
         self._descriptors = descriptors
         self._done = asyncio.gather(*steps)
-        # A failure that nobody waits for is no news.
+        # A failure that nobody waits for should not be logged.
         self._done.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     @property
@@ -140,7 +140,7 @@ class WritableOperation(_Passive):
 
 
 class Connector:
-    # One for the process, since programs make a connector for each request and never close it.
+    # The process has one runtime, since programs make a connector for each request and never close it.
     _runtime: commutator.Runtime | None = None
 
     def __init__(self, worker_id: str | None = None, **earlier: object) -> None:

@@ -1,4 +1,4 @@
-"""`python -m dynamo.sglang`."""
+"""Implements `python -m dynamo.sglang`."""
 
 from dynamo._translation.commands import run, sglang
 

@@ -1,4 +1,4 @@
-"""`python -m dynamo.vllm`."""
+"""Implements `python -m dynamo.vllm`."""
 
 from dynamo._translation.commands import run, vllm
 

@@ -1,4 +1,4 @@
-"""`out=echo_core` and `out=echo_full`: engines that answer with the prompt, for testing everything around them."""
+"""`out=echo_core` and `out=echo_full` answer with the prompt, for testing everything around an engine."""
 
 import asyncio
 import re

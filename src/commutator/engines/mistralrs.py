@@ -1,4 +1,4 @@
-"""`out=mistralrs`: mistral.rs in this process, as a text engine."""
+"""`out=mistralrs` runs mistral.rs in this process, as a text engine."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ def prepare(spec: EngineSpec) -> None:
 
 
 class MistralRs(TextEngine):
-    # Its text completions cannot stream, and so cannot be cancelled.
+    # Text completions cannot stream in mistral.rs, and so could not be cancelled.
     tasks = ("chat",)
 
     def __init__(self, spec: EngineSpec) -> None:
@@ -58,9 +58,9 @@ class MistralRs(TextEngine):
             # A Rust panic is no Exception.
             raise SetupError(f"mistral.rs did not start: {error}") from error
         self.limits = EngineLimits(max_requests=options["max_seqs"])
-        # Its runner refuses a second caller while one is handing over a request.
+        # The runner refuses a second caller while one is handing over a request.
         self._sending = Lock()
-        # Its streams block, so each one that runs has a thread.
+        # Reading a stream blocks, so each one that runs has a thread.
         self._threads = ThreadPoolExecutor(options["max_seqs"], thread_name_prefix="mistralrs")
 
     async def generate(self, request: TextRequest) -> AsyncGenerator[dict[str, Any], None]:
@@ -69,7 +69,7 @@ class MistralRs(TextEngine):
         loop = asyncio.get_running_loop()
         chunks: Channel[Any] = Channel(_MAX_UNREAD_CHUNKS)
         abandoned = Event()
-        # One request for each choice, because its own stream of several ends with the first to finish.
+        # Each choice is a request of its own, because a stream of several ends with the first to finish.
         unfinished = chat.n or 1
         for index in range(unfinished):
             self._threads.submit(self._read, options, index, chunks, abandoned, loop.call_soon_threadsafe)
@@ -106,7 +106,7 @@ class MistralRs(TextEngine):
                     soon(chunks.put, (index, chunk))
                 soon(chunks.put, (index, None))
         except BaseException as error:
-            # It raises ValueError for everything. Its checks of a request come before any output.
+            # mistral.rs raises ValueError for everything. Its checks of a request come before any output.
             refused = isinstance(error, ValueError | TypeError) and not started and "channel" not in str(error).lower()
             failure = invalid(str(error)) if refused else RequestError(Fault.INTERNAL, f"mistral.rs failed: {error}")
             soon(chunks.close, failure)
@@ -152,7 +152,7 @@ def _request_options(chat: ChatRequest) -> dict[str, Any]:
 
 
 def _as_message(message: dict[str, Any]) -> dict[str, str]:
-    """Text only: it would fetch a picture's URL or read a local file, with none of our checks."""
+    """Passes on text only, since mistral.rs would fetch a URL or read a local file with none of our checks."""
     content = text_of(message.get("content"))
     if calls := message.get("tool_calls"):
         content += json.dumps([call.get("function") for call in calls if isinstance(call, dict)])

@@ -1,4 +1,4 @@
-"""`out=http://…`: any OpenAI-compatible server, as a text engine."""
+"""`out=http://…` uses any OpenAI-compatible server as a text engine."""
 
 import asyncio
 import os
@@ -64,7 +64,7 @@ def attach(spec: EngineSpec) -> "OpenAiServer":
 
 class OpenAiServer(HttpEngine[TextRequest, dict[str, Any]], TextEngine):
     check_path = _MODELS
-    # The server knows which of them its model can do.
+    # Only the server knows which tasks its model can do, so all of them are passed on.
     tasks = ("chat", "completions", "embeddings")
 
     def __init__(self, url: str, process: ServerProcess | None, api_key: str | None, model: str | None = None) -> None:

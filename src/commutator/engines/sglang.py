@@ -1,4 +1,4 @@
-"""`out=sglang`: starts SGLang's server, and uses its native `/generate` route, on token ids.
+"""`out=sglang` starts SGLang's server, and uses its native `/generate` route on token ids.
 
 Its in-process engine is avoided, because that takes over SIGTERM and kills its whole process when a child fails.
 """
@@ -86,7 +86,7 @@ def load(spec: EngineSpec) -> "Sglang":
         "mem-fraction-static": spec.gpu_memory_fraction,
         "trust-remote-code": spec.trust_remote_code,
         "incremental-streaming-output": True,
-        # It keeps a few positions for itself, and would refuse a request for the whole rest of the context.
+        # SGLang keeps a few positions for itself, and would refuse a request for the whole rest of the context.
         "allow-auto-truncate": True,
         "log-level-http": "warning",
         "kv-events-config": {"publisher": "zmq", "endpoint": f"ipc://{sockets.name}/kv"},
@@ -99,7 +99,7 @@ def load(spec: EngineSpec) -> "Sglang":
         defaults["disaggregation-decode-enable-radix-cache"] = spec.role == "decode"
         environment["SGLANG_HOST_IP"] = os.environ.get("SGLANG_HOST_IP") or spec.listening.advertised_host
     if spec.role == "prefill" and not given.has("host") and not is_loopback(spec.listening.host):
-        # Its bootstrap server, which decode workers must reach, listens where its API does.
+        # SGLang's bootstrap server, which decode workers must reach, listens where its API does.
         defaults["host"] = spec.listening.advertised_host
         keys.setdefault("api-key", secrets.token_hex(16))
         address = join_address(spec.listening.advertised_host, port)
@@ -110,7 +110,7 @@ def load(spec: EngineSpec) -> "Sglang":
 
 
 class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
-    # Its `/health` generates a token, and takes a second.
+    # SGLang's `/health` generates a token, and takes a second.
     check_path = "/model_info"
 
     def __init__(
@@ -195,7 +195,7 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
         fields = {
             "bootstrap_host": f"[{self._host}]" if ":" in self._host else self._host,
             "bootstrap_port": self._info.disaggregation_bootstrap_port,
-            # By default it takes a room's remainder for the rank.
+            # By default SGLang takes a room's remainder for the rank.
             "bootstrap_room": (secrets.randbits(52) + 1) * ranks + request.rank,
             "disagg_prefill_dp_rank": request.rank if ranks > 1 else None,
         }
@@ -220,7 +220,7 @@ class Sglang(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             "json_schema": request.json_schema,
         }
         body = {
-            # It refuses an id that is in use, and aborts by prefix.
+            # SGLang refuses an id that is in use, and aborts by prefix.
             "rid": f"{request.id}-{secrets.token_hex(4)}",
             "input_ids": unpack_tokens(request.prompt).tolist(),
             "sampling_params": {name: value for name, value in options.items() if value is not None},

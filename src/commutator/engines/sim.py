@@ -1,4 +1,4 @@
-"""`out=sim`: the real scheduler and block pool, with a timing formula in place of a model."""
+"""`out=sim` runs the real scheduler and block pool, with a timing formula in place of a model."""
 
 import asyncio
 import re
@@ -45,7 +45,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
 
 
 def _word_ids(folder: ModelFolder) -> list[int]:
-    """Tokens that are whole words, so that each one is one visible piece of text and none ends the answer."""
+    """Picks tokens that are whole words, so that each one is visible text and none ends the answer."""
     vocabulary = folder.vocabulary
     words: list[int] = []
     for token_id in range(folder.vocab_size):

@@ -1,4 +1,4 @@
-"""What an engine is told when it starts."""
+"""Defines what an engine is told when it starts."""
 
 import argparse
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from commutator.protocol.messages import Role
 from commutator.runtime.network import Listening
 
 DEFAULT_BLOCK_SIZE = 16
-# The API key of an engine that already runs.
 ENGINE_KEY_VARIABLE = "COMMUTATOR_ENGINE_API_KEY"
 
 
@@ -21,10 +20,10 @@ ENGINE_KEY_VARIABLE = "COMMUTATOR_ENGINE_API_KEY"
 class EngineSpec:
     kind: str
     model_name: str
-    # The FILE of `pytok:FILE` and `pystr:FILE`, or the URL of an engine that already runs.
+    # This is the FILE of `pytok:FILE` and `pystr:FILE`, or the URL of an engine that already runs.
     target: str | None = None
     source: ModelSource | None = None
-    # What an OpenAI-compatible server calls the model.
+    # An OpenAI-compatible server knows the model by this name.
     remote_model: str | None = None
     context_length: int | None = None
     block_size: int = DEFAULT_BLOCK_SIZE
@@ -32,24 +31,21 @@ class EngineSpec:
     block_size_chosen: bool = False
     dtype: str = "auto"
     trust_remote_code: bool = False
-    # A file to use in place of the model's own template.
+    # This names a file to use in place of the model's own template.
     chat_template: str | None = None
     # None leaves the choice to the chat template.
     tool_parser: str | None = None
     reasoning_parser: str | None = None
-    # `--gpus-per-worker`, if it was given.
     gpus: int | None = None
-    # From `--extra-engine-args`, and what followed `--` on the command line.
+    # These come from `--extra-engine-args`, and from what followed `--` on the command line.
     arguments: tuple[str, ...] = ()
-    # This worker's part of the machine's memory, and of its GPU's.
     host_memory_share: float = 1.0
     gpu_memory_share: float = 1.0
     role: Role = "aggregated"
-    # It also runs the model's image or audio encoder.
+    # The worker also runs the model's image or audio encoder.
     encodes: bool = False
-    # Where other workers reach it.
     listening: Listening = Listening()  # noqa: RUF009
-    # Among the workers that one command starts.
+    # The workers that one command starts are numbered from 0.
     index: int = 0
 
     @property
@@ -63,7 +59,7 @@ class EngineSpec:
 
     @property
     def gpu_memory_fraction(self) -> float | None:
-        """For an engine that by default takes nearly all of a card. None when the card is its own."""
+        """Limits an engine that by default takes nearly all of a GPU. It is None when the GPU is not shared."""
         return round(0.85 * self.gpu_memory_share, 3) if self.gpu_memory_share < 1 or self.encodes else None
 
     @cached_property

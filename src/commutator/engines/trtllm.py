@@ -1,4 +1,4 @@
-"""`out=trtllm`: starts `trtllm-serve`, and attaches to its OpenAI API."""
+"""`out=trtllm` starts `trtllm-serve`, and attaches to its OpenAI API."""
 
 from commutator.engines.common.arguments import Arguments, Style
 from commutator.engines.common.servers.process import LOOPBACK, ServerProcess, choose_address, find_program
@@ -10,7 +10,7 @@ _ADVICE = "Install TensorRT-LLM as NVIDIA describes, or use its container image.
 
 
 class _TrtLlm(OpenAiServer):
-    # Unlike its list of models, this fails once the executor has.
+    # Unlike the list of models, this route fails once the executor has.
     check_path = "/health"
 
 

@@ -1,1 +1,1 @@
-"""A model's small files: its card, tokenizer and chat template."""
+"""Finds a model's files, and reads its card, tokenizer and chat template from them."""

@@ -1,4 +1,4 @@
-"""The multimodal architectures that we can take apart. Another needs an entry here and a tower in `multimodal/`."""
+"""Lists the multimodal architectures that we can take apart. Each also needs a tower in `multimodal/`."""
 
 from dataclasses import dataclass
 
@@ -8,9 +8,9 @@ from commutator.protocol.messages import MediaKind
 @dataclass(frozen=True)
 class Family:
     kind: MediaKind
-    # The keys of config.json that may name the token which stands for a row of embeddings.
+    # One of these keys of config.json names the token that stands for a row of embeddings.
     placeholder_keys: tuple[str, ...]
-    # `module.Class` in `commutator.multimodal`.
+    # This is a `module.Class` in `commutator.multimodal`.
     tower: str
 
 

@@ -56,7 +56,7 @@ class ModelFolder:
         }
 
     def check(self) -> None:
-        """Raise now what would otherwise be raised after the weights have loaded."""
+        """Raises now what would otherwise be raised after the weights have loaded."""
         self.token_spec(1, 1)
         for template in self.templates.values():
             ChatTemplate(template, {})
@@ -81,7 +81,7 @@ class ModelFolder:
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """The files to publish, in one form whatever form the folder has."""
+        """Returns the files to publish, in one form whatever form the folder has."""
         files = {name: template.encode() for name, template in self.templates.items()}
         if self.tokenizer_is_code:
             return files | {VOCABULARY_FILE: (self.tokenizer_folder / VOCABULARY_FILE).read_bytes()}
@@ -124,7 +124,7 @@ class ModelFolder:
 
     @property
     def embeds(self) -> bool:
-        """An embedding model: one of sentence-transformers', or an encoder with no head that generates."""
+        """A model embeds if it is one of sentence-transformers', or an encoder with no head that generates."""
         names = self.config.get("architectures") or []
         is_encoder = any(name.endswith(("BertModel", "RobertaModel", "MPNetModel", "ForMaskedLM")) for name in names)
         return is_encoder or (self.path / "modules.json").exists()
@@ -143,7 +143,7 @@ class ModelFolder:
         config = self._text_config
         found = [config.get(key) for key in _CONTEXT_KEYS] + [self._tokenizer_config.get("model_max_length")]
         if self.embeds:
-            # Its positions can outnumber the lengths that it was trained on.
+            # An embedding model can have more positions than the lengths that it was trained on.
             trained = self.read_json("sentence_bert_config.json").get("max_seq_length")
             found = [trained, *sorted(value for value in found if isinstance(value, int))]
         limit = next((value for value in found if isinstance(value, int) and 0 < value < _LARGEST_REAL_CONTEXT), None)
@@ -155,7 +155,7 @@ class ModelFolder:
 
     @property
     def rope(self) -> dict[str, Any]:
-        """The rotary embedding's settings, under the newer names."""
+        """Returns the rotary embedding's settings, under the newer names."""
         rope = self._text_config.get("rope_scaling") or self._text_config.get("rope_parameters") or {}
         return {"rope_type": rope.get("type"), **rope}
 
@@ -193,7 +193,7 @@ class ModelFolder:
 
     @cached_property
     def templates(self) -> dict[str, str]:
-        """The chat template, and the one for requests with tools if that is another."""
+        """Returns the chat template, and the one for requests with tools if that is another."""
         if self._chat_template is not None:
             text = _read_text(Path(self._chat_template).expanduser())
             if not text or not text.strip():
@@ -212,7 +212,7 @@ class ModelFolder:
 
     @cached_property
     def tokenizer_folder(self) -> Path:
-        """This folder, or one with transformers' reading of its tokenizer."""
+        """Returns this folder, or one with transformers' reading of its tokenizer."""
         if not self.has_tokenizer:
             raise SetupError(
                 f"{self.path} has no tokenizer: looked for {TOKENIZER_FILE}, vocab.json with merges.txt, vocab.txt, "
@@ -256,7 +256,7 @@ class ModelFolder:
         )
 
     def read_json(self, name: str | Path, shape: type = dict) -> Any:
-        """Empty if there is no such file."""
+        """Returns an empty value if there is no such file."""
         path = self.path / name
         text = _read_text(path)
         try:

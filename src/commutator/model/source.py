@@ -21,9 +21,9 @@ _SAMPLE_BYTES = 4096
 class ModelSource:
     name: str
     folder: str
-    # The Hub repository that `folder` is a snapshot of.
+    # A model from the Hub has a snapshot of this repository as its `folder`.
     repository: str | None = None
-    # The model's file in `folder`, if it is a GGUF. For one in several parts, the first.
+    # A GGUF model is this file in `folder`. If it has several parts, this is the first.
     gguf: str | None = None
 
     @staticmethod
@@ -33,7 +33,7 @@ class ModelSource:
         if path.exists() and revision:
             raise SetupError(f"--revision is for Hugging Face ids, and {model} is on this machine. Leave it out.")
         if path.is_dir():
-            # Not `resolve`, so that a link gives the model its own name.
+            # Links are not resolved, so that a link gives the model its own name.
             folder = path.resolve() if path.name in ("", "..") else path.absolute()
             return ModelSource(folder.name, str(folder))
         if is_gguf(model):
@@ -48,7 +48,7 @@ class ModelSource:
 
     @property
     def hub_reference(self) -> tuple[str, str | None]:
-        """The model and its revision, for an engine that downloads weights itself."""
+        """Returns the model and its revision, for an engine that downloads weights itself."""
         return (self.repository, Path(self.folder).name) if self.repository else (self.folder, None)
 
     @property
@@ -89,7 +89,7 @@ def is_gguf(model: str) -> bool:
 
 
 def _find_gguf(model: str, path: Path, revision: str | None) -> ModelSource:
-    """A file here, or OWNER/REPOSITORY/FILE on the Hub."""
+    """Finds a file on this machine, or OWNER/REPOSITORY/FILE on the Hub."""
     if not path.exists() and not model.startswith(("/", ".", "~")) and model.count("/") >= 2:
         owner, name, file = model.split("/", 2)
         every_part = _PART.sub("-*", glob.escape(file))
@@ -103,7 +103,7 @@ def _find_gguf(model: str, path: Path, revision: str | None) -> ModelSource:
 def _snapshot(
     repository: str, revision: str | None, patterns: list[str], *, progress: bool, ignored: list[str] = _OTHER_COPIES
 ) -> str:
-    # Imported here because it is slow to import, and frontends and folders do not need it.
+    # The library is slow to import, and frontends and folders do not need it.
     from huggingface_hub import constants, errors, snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 

@@ -1,1 +1,1 @@
-"""Images and audio: fetching, decoding, and the towers that turn them into embeddings."""
+"""Fetches and decodes images and audio, and turns them into embeddings."""

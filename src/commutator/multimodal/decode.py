@@ -1,4 +1,4 @@
-"""From a file's bytes to pixels or samples. Sizes are checked before the memory for them is taken."""
+"""Turns a file's bytes into pixels or samples. Sizes are checked before the memory for them is taken."""
 
 import io
 from typing import Any
@@ -20,7 +20,7 @@ _BLOCK_SAMPLES = 1 << 20
 
 
 def decode_image(content: bytes) -> Image.Image:
-    """Upright and in RGB, as transformers' `load_image` gives it."""
+    """Returns the image upright and in RGB, as transformers' `load_image` does."""
     too_large = refused(f"The image has over {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side. Scale it down.")
     try:
         image = Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS)
@@ -41,7 +41,7 @@ def decode_image(content: bytes) -> Image.Image:
 
 
 def decode_audio(content: bytes, rate: int, max_s: float) -> Any:
-    """Mono float32 at `rate`."""
+    """Returns mono float32 samples at `rate`."""
     unreadable = refused("The audio is damaged, or not WAV, FLAC or MP3.")
     blocks, frames = [], 0
     try:
@@ -49,7 +49,7 @@ def decode_audio(content: bytes, rate: int, max_s: float) -> Any:
             own_rate = sound.samplerate
             if sound.format not in _AUDIO_FORMATS or own_rate > _MAX_SAMPLE_RATE:
                 raise unreadable
-            # Counted as it is read, since a header can claim any length.
+            # Samples are counted as they are read, since a header can claim any length.
             while len(block := sound.read(_BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
                 # A file of floats can hold values that would overflow in the model.
                 blocks.append(block.clip(-1, 1).mean(axis=1))

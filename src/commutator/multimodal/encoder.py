@@ -28,7 +28,7 @@ class Encoder:
         self._encode = encode
         self._offers = offers
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
-        # Least recently used first.
+        # The least recently used comes first.
         self._cache: OrderedDict[bytes, tuple[list[int], Any]] = OrderedDict()
         self._tasks: dict[bytes, _Encoding] = {}
         self._started_s: float | None = None
@@ -37,12 +37,12 @@ class Encoder:
 
     @property
     def busy_s(self) -> float:
-        """How long the present file has taken."""
+        """Returns how long the file that is being encoded has taken so far."""
         started_s = self._started_s
         return 0.0 if started_s is None else time.monotonic() - started_s
 
     async def encode(self, request: EncodeRequest) -> AsyncGenerator[Encoded, None]:
-        """Gives nothing if it needs the content. With `lend`, it ends when the embeddings have been read."""
+        """Yields nothing if it needs the content. A call for a lease ends once the embeddings have been read."""
         if request.digest in self._cache:
             self._cache.move_to_end(request.digest)
             tokens, rows = self._cache[request.digest]
@@ -83,7 +83,7 @@ class Encoder:
             result = self._cache.get(request.digest) or self._encode(request)
         finally:
             self._started_s = None
-        # Also if nobody waits any more: a client that timed out is likely to ask again.
+        # The result is kept even if nobody waits any more: a client that timed out is likely to ask again.
         loop.call_soon_threadsafe(self._keep, request.digest, result)
         return result
 

@@ -1,4 +1,4 @@
-"""The one place where a client's URL is opened. Unless the operator allows more, only public addresses are."""
+"""Opens the URLs that clients send, as nothing else may. Unless the operator allows more, only public ones open."""
 
 import asyncio
 import base64
@@ -63,7 +63,7 @@ class Fetcher:
             header, _, payload = url.partition(",")
             if not header.endswith(";base64"):
                 raise refused("A data: URL must be in base64, as in data:image/png;base64,DATA.")
-            # Not `unquote`, which takes seconds on megabytes of escapes.
+            # `unquote` would take seconds on megabytes of escapes.
             for escape, character in _ESCAPES.items():
                 payload = payload.replace(escape, character).replace(escape.lower(), character)
             return decode_base64(payload)
@@ -74,7 +74,7 @@ class Fetcher:
             raise refused(f"The media did not arrive within {FETCH_TIMEOUT_S:g} s.") from None
 
     def _read_file(self, url: str) -> bytes:
-        """One error for every cause, so that a client learns nothing about other files."""
+        """Every cause gives the same error, so that a client learns nothing about other files."""
         with suppress(OSError, ValueError, RuntimeError):
             path = Path(unquote(urlsplit(url).path)).resolve()
             if any(map(path.is_relative_to, self._folders)):
@@ -84,13 +84,13 @@ class Fetcher:
         raise refused(f"That file does not exist, or may not be read. {_HOW_TO_ALLOW} file:DIR.")
 
     async def _download(self, text: str) -> bytes:
-        # Imported here, so that a frontend which is never sent a URL does not pay for it.
+        # A frontend that is never sent a URL should not pay for this import.
         import aiohttp
         from yarl import URL
 
         try:
             url = URL(text)
-            # Without compression, so that the limit on bytes is one on memory too.
+            # Compression is off, so that the limit on bytes is one on memory too.
             headers = {"accept-encoding": "identity", "user-agent": "commutator"}
             for _ in range(_MAX_REDIRECTS + 1):
                 if url.scheme not in ("http", "https") or not url.raw_host:
@@ -111,7 +111,7 @@ class Fetcher:
                         _check_size(max(len(content), response.content_length or 0))
                     return bytes(content)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            # Not its text, which can quote what a server inside the network said.
+            # The error's text is left out, since it can quote what a server inside the network said.
             raise refused(f"The media could not be fetched ({type(error).__name__}). Check its URL.") from None
         raise refused(f"The media's URL redirects more than {_MAX_REDIRECTS} times.")
 
@@ -138,7 +138,7 @@ async def resolve(host: str) -> list[Address]:
 
 
 class _Checked:
-    """A resolver that repeats the addresses which passed. A second lookup could give others."""
+    """Resolves a name to the addresses that passed the check, since a second lookup could give others."""
 
     def __init__(self, addresses: list[Address]) -> None:
         self._addresses = addresses

@@ -1,4 +1,4 @@
-"""Qwen2-Audio: a Whisper encoder, which gives a token for each 40 ms."""
+"""Runs Qwen2-Audio's Whisper encoder, which gives a token for each 40 ms."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: an image is cut into tiles, each of a fixed number of tokens."""
+"""Runs the vision tower of SmolVLM and Idefics3, which cuts an image into tiles of a fixed number of tokens."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from commutator.multimodal.decode import decode_image
 from commutator.multimodal.tower import Tower
 
-# Bounds the memory of the tower's activations.
+# This bounds the memory of the tower's activations.
 _TILES_AT_ONCE = 4
 
 

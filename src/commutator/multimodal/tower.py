@@ -1,4 +1,4 @@
-"""What a family of models must supply: from a file to its tokens and embeddings."""
+"""Defines what a family of models must supply in order to turn a file into tokens and embeddings."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -13,7 +13,7 @@ from commutator.protocol.errors import SetupError
 
 
 class Tower(ABC):
-    # The modules of transformers' base model that are loaded. The rest of it takes no memory.
+    # Only these modules of transformers' base model are loaded. The rest of it takes no memory.
     parts: tuple[str, ...]
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
@@ -33,4 +33,4 @@ class Tower(ABC):
 
     @abstractmethod
     def encode(self, content: bytes, *, low_detail: bool) -> tuple[list[int], Tensor]:
-        """The tokens that replace the template's placeholder, and a row for each placeholder among them."""
+        """Returns the tokens that replace the template's placeholder, and a row for each placeholder among them."""

@@ -1,1 +1,1 @@
-"""Continuous batching as a state machine, free of tensors, token values and clocks."""
+"""Does continuous batching as a state machine, free of tensors, token values and clocks."""

@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which free blocks still hold a prefix worth keeping."""
+"""Tracks who holds which KV block, and which free blocks still hold a prefix worth keeping."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class LongBlock(NamedTuple):
-    """The key of a block that was computed for a long sequence, whose KV differs from a short one's under longrope."""
+    """This keys a block that was computed for a long sequence, whose KV differs from a short one's under longrope."""
 
     block_hash: int
 
@@ -20,9 +20,9 @@ class BlockPool:
         self._holders = [0] * size
         self._hash_of: list[Key | None] = [None] * size
         self._block_of: dict[Key, int] = {}
-        # Taken from the end, so that memory which was never used stays untouched as long as possible.
+        # Blocks are taken from the end, so that memory which was never used stays untouched as long as possible.
         self._blank = list(reversed(range(size)))
-        # Cached blocks that nobody holds, least recently used first.
+        # Nobody holds these cached blocks. The least recently used comes first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._changes: dict[int, bool] = {}
 
@@ -31,7 +31,7 @@ class BlockPool:
         return len(self._blank) + len(self._evictable)
 
     def match(self, hashes: Iterable[Key]) -> list[int]:
-        """The blocks that hold the longest cached prefix."""
+        """Returns the blocks that hold the longest cached prefix."""
         blocks = []
         for block_hash in hashes:
             block = self._block_of.get(block_hash)
@@ -41,7 +41,7 @@ class BlockPool:
         return blocks
 
     def take(self, shared: list[int], count: int) -> list[int] | None:
-        """Hold the `shared` blocks and `count` new ones. Returns them all, or None and changes nothing."""
+        """Holds the `shared` blocks and `count` new ones. Returns them all, or returns None and changes nothing."""
         if count + sum(self._holders[block] == 0 for block in shared) > self.free:
             return None
         for block in shared:
@@ -52,7 +52,7 @@ class BlockPool:
         return blocks
 
     def release(self, blocks: list[int]) -> None:
-        # Last block first: a prefix's tail is useless without its head, so it should be evicted before it.
+        # The last block goes first: a prefix's tail is useless without its head, so it is evicted before it.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
@@ -62,14 +62,14 @@ class BlockPool:
                     self._evictable[block] = None
 
     def cache(self, block: int, block_hash: Key) -> None:
-        """Offer a full block to later requests. Of two blocks with the same content, the first is kept."""
+        """Offers a full block to later requests. Of two blocks with the same content, the first is kept."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             self._record(block_hash, stored=True)
 
     def take_events(self) -> tuple[list[int], list[int]]:
-        """The hashes stored and the hashes removed since the last call. No hash is in both."""
+        """Returns the hashes stored and the hashes removed since the last call. No hash is in both."""
         changes, self._changes = self._changes, {}
         return [h for h, stored in changes.items() if stored], [h for h, stored in changes.items() if not stored]
 

@@ -16,21 +16,21 @@ from commutator.scheduling.block_pool import BlockPool, LongBlock
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
-    # Prompt and generated tokens, those of planned steps included.
+    # The length counts prompt and generated tokens, those of planned steps included.
     length: int
     max_length: int
-    # One for each full block whose tokens are known. The owner appends to it as tokens arrive.
+    # Each full block whose tokens are known has a hash. The owner appends to the list as tokens arrive.
     hashes: list[int]
-    # Leading tokens whose KV another worker will send.
+    # Another worker will send the KV of this many leading tokens.
     remote_tokens: int = 0
 
     blocks: list[int] = field(default_factory=list, init=False)
-    # Tokens whose KV is in the blocks once the planned steps have run.
+    # The blocks hold the KV of this many tokens once the planned steps have run.
     computed: int = field(default=0, init=False)
     offered_blocks: int = field(default=0, init=False)
-    # Tokens found in the cache when the sequence first started.
+    # This many tokens were found in the cache when the sequence first started.
     cached_tokens: int | None = field(default=None, init=False)
-    # It had more than the scheduler's `short_tokens` when it last started.
+    # The sequence had more than the scheduler's `short_tokens` when it last started.
     long: bool = field(default=False, init=False)
 
 
@@ -39,14 +39,14 @@ SequenceT = TypeVar("SequenceT", bound=Sequence)
 
 @dataclass(slots=True)
 class Chunk(Generic[SequenceT]):
-    """Compute the KV of positions `start` to `end`, and then, if `samples`, the next token."""
+    """A chunk asks for the KV of positions `start` to `end`, and then, if `samples`, for the next token."""
 
     sequence: SequenceT
     start: int
     end: int
     blocks: list[int]
     samples: bool
-    # Guesses at the tokens that follow `end`. Their KV is computed too, and a token is sampled after each.
+    # A draft guesses the tokens after `end`. Their KV is computed too, and a token is sampled after each.
     draft: tuple[int, ...] = ()
     long: bool = False
 
@@ -70,7 +70,7 @@ class Scheduler(Generic[SequenceT]):
         self._max_step_tokens = max_step_tokens
         self._short_tokens = short_tokens or self.capacity_tokens
         self._waiting: OrderedDict[SequenceT, None] = OrderedDict()
-        # Oldest first.
+        # The oldest sequence comes first.
         self._running: dict[SequenceT, None] = {}
         self._receiving: set[SequenceT] = set()
 
@@ -84,13 +84,13 @@ class Scheduler(Generic[SequenceT]):
         self._waiting[sequence] = None
 
     def finish(self, sequence: SequenceT) -> None:
-        """Forget a sequence in any state. A transfer into its blocks must have stopped first."""
+        """Forgets a sequence in any state. A transfer into its blocks must have stopped first."""
         self._waiting.pop(sequence, None)
         self._running.pop(sequence, None)
         self._receiving.discard(sequence)
         self._offer_blocks(sequence)
         self.pool.release(sequence.blocks)
-        # A new list, since a planned chunk may still read the old one.
+        # The list is replaced, since a planned chunk may still read the old one.
         sequence.blocks = []
         sequence.computed = sequence.offered_blocks = 0
 
@@ -127,7 +127,7 @@ class Scheduler(Generic[SequenceT]):
         sequence.length += 1
 
     def quiet_steps(self) -> int:
-        """How many of the next steps would only decode, with nothing starting, ending or taking a block."""
+        """Counts the next steps that would only decode, with nothing starting, ending or taking a block."""
         if self._waiting or not 0 < len(self._running) <= self._max_step_tokens:
             return 0
         size = self.block_size
@@ -139,13 +139,13 @@ class Scheduler(Generic[SequenceT]):
         )
 
     def skip(self, steps: int) -> None:
-        """The same as planning that many quiet steps, for a simulator."""
+        """Has the effect of planning that many quiet steps, for a simulator."""
         for sequence in self._running:
             sequence.computed += steps
             sequence.length += steps
 
     def received(self, fetch: Chunk[SequenceT], *, succeeded: bool) -> None:
-        """End a wait for remote KV. After a failure the sequence computes those tokens itself."""
+        """Ends a wait for remote KV. After a failure the sequence computes those tokens itself."""
         sequence = fetch.sequence
         if sequence in self._receiving:
             self._receiving.remove(sequence)
@@ -155,7 +155,7 @@ class Scheduler(Generic[SequenceT]):
                 sequence.computed = fetch.end
 
     def pin(self, sequence: SequenceT) -> list[int]:
-        """Keep a sequence's blocks past its end, for another worker to read. Release them in the pool."""
+        """Keeps a sequence's blocks past its end, for another worker to read. Release them in the pool."""
         return self.pool.take(sequence.blocks, 0) or []
 
     def _admit(self, sequence: SequenceT) -> bool:
@@ -165,7 +165,7 @@ class Scheduler(Generic[SequenceT]):
         hashes = sequence.hashes[: (sequence.length - 1) // self.block_size]
         sequence.long = sequence.length > self._short_tokens
         hits = self.pool.match(map(LongBlock, hashes) if sequence.long else hashes)
-        # Room for the whole prompt at once, or long prompts would preempt each other halfway.
+        # The whole prompt gets room at once, or long prompts would preempt each other halfway.
         blocks = self.pool.take(hits, self._blocks_for(sequence.length) - len(hits))
         if blocks is None:
             return False
@@ -178,7 +178,7 @@ class Scheduler(Generic[SequenceT]):
         return True
 
     def _make_room(self, sequence: SequenceT) -> bool:
-        """Give a running sequence blocks for its length, at the cost of younger ones. False if it was preempted."""
+        """Gives a running sequence blocks at the cost of younger ones. Returns False if it was itself preempted."""
         while sequence in self._running:
             missing = self._blocks_for(sequence.length) - len(sequence.blocks)
             if missing <= 0:
@@ -206,8 +206,8 @@ class Scheduler(Generic[SequenceT]):
         step.chunks.append(Chunk(sequence, start, end, sequence.blocks, samples, long=sequence.long))
         if samples:
             sequence.length += 1
-        # Offered before the step runs, so that requests in one step share a prefix. That is safe because a layer
-        # writes all of a step's KV before it attends to any.
+        # Blocks are offered before the step runs, so that requests in one step share a prefix. That is safe because a
+        # layer writes all of a step's KV before it attends to any.
         self._offer_blocks(sequence)
         return end - start
 

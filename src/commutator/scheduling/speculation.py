@@ -1,4 +1,4 @@
-"""Speculative decoding from a sequence's own n-grams: where its last tokens came before, what followed is the draft.
+"""Drafts tokens from a sequence's own n-grams: where its last tokens came before, what followed is the draft.
 
 The model samples after every draft token, exactly as it would without one, and a draft counts only as far as it equals
 those samples. So a draft changes how soon tokens come, and not which.
@@ -11,17 +11,17 @@ from typing import Any
 
 from commutator.scheduling.scheduler import Step
 
-# The lengths of the n-grams that are looked for. A longer one is tried only if a shorter one was found.
+# N-grams of these lengths are looked for. A longer one is tried only if a shorter one was found.
 _NGRAMS = (3, 8)
-# Bounds the time of a search.
+# This bounds the time of a search.
 _SEARCHED_TOKENS = 1 << 15
 _LONGEST_DRAFT = 15
-# Of a step with drafts. A larger batch has no idle arithmetic to spend on guesses.
+# A step with drafts has at most this many rows. A larger batch has no idle arithmetic to spend on guesses.
 MAX_ROWS = 64
 _MAX_SEQUENCES = 32
 # The chance that a guess is right is learned for each length of the match before it, up to this one.
 _LONGEST_MATCH = 16
-# How much of a running average each new measurement replaces.
+# Each new measurement replaces this much of a running average.
 _CHANCE_STEP = 0.03
 _TIME_STEP = 0.1
 # A draft token must be expected to pay for itself this many times over, since the estimates are rough.
@@ -32,9 +32,9 @@ _MARGIN = 1.3
 class Predictor:
     """Follows one sequence. It guesses whether or not its guesses are used, which shows for free how good they are."""
 
-    # The position of the token that is expected to come again next.
+    # The token at this position is expected to come again next.
     source: int | None = None
-    # How many of the tokens before it equal the sequence's last ones.
+    # This many of the tokens before `source` equal the sequence's last ones.
     matched: int = 0
     text: bytearray = field(default_factory=bytearray)
 
@@ -74,11 +74,11 @@ class Speculator:
 
     def __init__(self) -> None:
         self._chances = [min(0.9, length / 10) for length in range(_LONGEST_MATCH + 1)]
-        # For a step that decodes that many sequences and has no drafts.
+        # A step without drafts takes this long, by the number of sequences that it decodes.
         self._plain_s: dict[int, float] = {}
-        # What one more token adds to a step.
+        # One more token adds this much to a step.
         self._row_s: float | None = None
-        # What having any draft adds beyond that. On a GPU, such a step cannot use a recorded graph.
+        # Having any draft adds this much more. On a GPU, such a step cannot use a recorded graph.
         self._overhead_s = 0.0
 
     def observe(self, step: Step[Any], seconds: float) -> None:
@@ -94,7 +94,7 @@ class Speculator:
             # One stall must not make drafts look cheap.
             self._plain_s[rows] = plain_s + _TIME_STEP * min(seconds - plain_s, plain_s) if plain_s else seconds
             row_s = min(row_s, most)
-            # It fades, so that drafts are tried again after a slow spell.
+            # The overhead fades, so that drafts are tried again after a slow spell.
             self._overhead_s *= 1 - _TIME_STEP**2
         elif plain_s:
             row_s += _TIME_STEP * (min(max(0.0, seconds - plain_s) / drafted, most) - row_s)
@@ -103,7 +103,7 @@ class Speculator:
         self._row_s = row_s
 
     def propose(self, sequences: list[tuple[Predictor, "array[int]"]], decoding: int) -> list[tuple[int, ...]]:
-        """A draft for each of `sequences`, which are among the `decoding` ones in the next step."""
+        """Returns a draft for each of `sequences`, which are among the `decoding` ones in the next step."""
         if decoding > _MAX_SEQUENCES:
             return [()] * len(sequences)
         for predictor, tokens in sequences:

@@ -1,4 +1,4 @@
-"""How long a simulated step takes."""
+"""Works out how long a simulated step takes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ _LEAST_MS = 0.001
 
 @dataclass(frozen=True)
 class Timing:
-    """Each is `a`, `b` and `c` of `a x² + b x + c`, in ms. The defaults are the fit of NVIDIA Dynamo's mocker."""
+    """Each field holds `a`, `b` and `c` of `a x² + b x + c`, in ms. The defaults are NVIDIA Dynamo's mocker's fit."""
 
     # x is the tokens that the step prefills.
     prefill: tuple[float, float, float] = (4.209989e-07, 1.518344e-02, 16.50142)

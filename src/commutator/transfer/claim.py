@@ -1,4 +1,4 @@
-"""The peer's side: uses a ticket."""
+"""Reads or writes the memory that a transfer descriptor points to."""
 
 import asyncio
 import select
@@ -23,12 +23,12 @@ from commutator.transfer.region import Region
 from commutator.transfer.transports import cuda_ipc, nixl, sockets
 
 
-async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
-    """Returns the way that the bytes took. Also when it is cancelled, it ends only once `memory` is left alone."""
+async def claim(descriptor: Any, memory: Any, offset: int, *, writes: bool) -> str:
+    """Returns the transport that was used. Even when cancelled, it ends only once `memory` is left alone."""
     try:
-        parsed = msgspec.convert(ticket, Descriptor)
+        parsed = msgspec.convert(descriptor, Descriptor)
     except msgspec.ValidationError as error:
-        raise ValueError(f"This is not a transfer's ticket: {error}") from None
+        raise ValueError(f"This is not an offer's ticket: {error}") from None
     if parsed.version > DESCRIPTOR_VERSION:
         raise ValueError(f"This ticket has version {parsed.version}. Upgrade commutator here to use it.")
     region = Region(memory, writable=not writes)
@@ -45,8 +45,8 @@ async def claim(ticket: Any, memory: Any, offset: int, *, writes: bool) -> str:
 
 
 class _Attempt:
-    def __init__(self, ticket: Descriptor, region: Region, claim: Claim) -> None:
-        self._ticket = ticket
+    def __init__(self, descriptor: Descriptor, region: Region, claim: Claim) -> None:
+        self._descriptor = descriptor
         self._region = region
         self._claim = claim
         self._link: socket.socket | None = None
@@ -73,7 +73,7 @@ class _Attempt:
             raise failed(str(error) or type(error).__name__) from error
 
     def _connect(self) -> socket.socket:
-        if (name := self._ticket.socket) and name.startswith("commutator-"):
+        if (name := self._descriptor.socket) and name.startswith("commutator-"):
             link = socket.socket(socket.AF_UNIX)
             try:
                 link.settimeout(SILENCE_S)
@@ -81,7 +81,7 @@ class _Attempt:
                 return link
             except OSError:
                 link.close()
-        link = socket.create_connection((self._ticket.host, self._ticket.port), SILENCE_S)
+        link = socket.create_connection((self._descriptor.host, self._descriptor.port), SILENCE_S)
         sockets.tune(link, SILENCE_S)
         return link
 
@@ -98,18 +98,18 @@ class _Attempt:
         if verdict.refusal:
             raise ConnectionError(verdict.refusal)
         if verdict.nixl:
-            way = "nixl"
+            transport = "nixl"
             nixl.move(verdict.nixl, region.view, writes=claim.writes, check_link=lambda: _check_open(link))
         elif verdict.cuda and (cuda_ipc.send if claim.writes else cuda_ipc.receive)(link, region):
-            way = "cuda-ipc"
+            transport = "cuda-ipc"
         else:
-            way = "shared-memory" if on_this_host else "tcp"
+            transport = "shared-memory" if on_this_host else "tcp"
             (sockets.send if claim.writes else sockets.receive)(link, region.view)
         link.sendall(b".")
         sockets.wait_for_signal(link)
         if not claim.writes:
             region.commit()
-        return way
+        return transport
 
 
 def _check_open(link: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""What the two sides of a transfer say before the bytes move."""
+"""Defines what the two sides of a transfer say before the bytes move."""
 
 import socket
 from typing import Annotated, TypeVar
@@ -22,7 +22,7 @@ class Descriptor(Struct, frozen=True):
     version: int
     host: str
     port: Annotated[int, Meta(ge=1, le=65535)]
-    # The name of an abstract Unix socket, which only a process on the same host can reach.
+    # This names an abstract Unix socket, which only a process on the same host can reach.
     socket: str | None
     key: str
     bytes: _Count

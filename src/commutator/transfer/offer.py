@@ -1,4 +1,4 @@
-"""The owner's side: memory that one peer may read or write, once."""
+"""Offers memory that one peer may read or write, once."""
 
 import asyncio
 import errno
@@ -40,16 +40,16 @@ class Offer:
     """Get one from `Runtime.offer`. Leave the memory alone until `wait` has returned or the offer is closed."""
 
     def __init__(
-        self, region: Region | Deferred, writable: bool, ticket: Descriptor, on_close: Callable[[], object]
+        self, region: Region | Deferred, writable: bool, descriptor: Descriptor, on_close: Callable[[], object]
     ) -> None:
-        self.ticket: dict[str, Any] = msgspec.to_builtins(ticket)
+        self.ticket: dict[str, Any] = msgspec.to_builtins(descriptor)
         self._region: Region | Deferred | None = region
         self._writable = writable
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
         self._failure: str | None = None
-        # Held by the thread that touches the memory.
+        # The thread that touches the memory holds this lock.
         self._in_use = threading.Lock()
         self._link: socket.socket | None = None
 
@@ -76,12 +76,12 @@ class Offer:
             if link := self._link:
                 with suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)
-            # At most one slot's copy away.
+            # This waits for at most one slot's copy.
             with self._in_use:
                 self._ended.set()
 
     def _serve(self, link: socket.socket, claim: Claim) -> None:
-        """On the link's own thread."""
+        """This runs on the link's own thread."""
         self._link = link
         failure = None
         with self._in_use:
@@ -142,7 +142,7 @@ class Offers:
         region = source if isinstance(source, Deferred) else Region(source, writable=writable)
         key = secrets.token_hex(16)
         port = self._listeners[0].getsockname()[1]
-        ticket = Descriptor(
+        descriptor = Descriptor(
             DESCRIPTOR_VERSION, self._host, port, self._socket_name, key, region.size, region.dtype, region.shape
         )
 
@@ -151,7 +151,7 @@ class Offers:
             self._unclaimed.pop(key, None)
             self._open.discard(offer)
 
-        offer = self._unclaimed[key] = Offer(region, writable, ticket, forget)
+        offer = self._unclaimed[key] = Offer(region, writable, descriptor, forget)
         self._open.add(offer)
         expiry = asyncio.get_running_loop().call_later(expires_s, offer._end, f"it expired after {expires_s:g} s")
         return offer
@@ -160,7 +160,7 @@ class Offers:
         for offer in list(self._open):
             offer.close()
         for listener in self._listeners:
-            # Wakes the thread that waits in `accept`.
+            # This wakes the thread that waits in `accept`.
             with suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
@@ -173,7 +173,7 @@ class Offers:
                 self._places.release()
                 if listener.fileno() < 0 or error.errno == errno.EINVAL:
                     return
-                # Out of descriptors, most likely.
+                # The process has most likely run out of file descriptors.
                 time.sleep(_RETRY_ACCEPT_S)
             else:
                 threading.Thread(target=self._attend, args=(link,), name="transfer", daemon=True).start()

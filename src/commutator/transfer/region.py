@@ -1,4 +1,4 @@
-"""The bytes of a tensor, an array or a buffer, whatever their type."""
+"""Finds the bytes of a tensor, an array or a buffer, whatever their type."""
 
 import ctypes
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 
 class Region:
-    """Keeps its source alive. A tensor on a GPU is staged in host memory when its `view` is first used."""
+    """A region keeps its source alive. A tensor on a GPU is staged in host memory when `view` is first used."""
 
     def __init__(self, source: Any, *, writable: bool) -> None:
         self._source = source
@@ -20,7 +20,7 @@ class Region:
             self.address, self.size = source.data_ptr(), source.nbytes
             self.dtype, self.shape = str(source.dtype).removeprefix("torch."), list(source.shape)
         elif interface := getattr(source, "__array_interface__", None):
-            # Not the buffer protocol, which has no code for bfloat16.
+            # The buffer protocol would not do, since it has no code for bfloat16.
             _require(interface.get("strides") is None, "contiguous. Call `numpy.ascontiguousarray` first")
             _require(not source.dtype.hasobject, "plain numbers, not Python objects")
             (self.address, read_only), self.size = interface["data"], source.nbytes
@@ -52,17 +52,17 @@ class Region:
         return memoryview((ctypes.c_char * self.size).from_address(address) if self.size else bytearray()).cast("B")
 
     def commit(self) -> None:
-        """Call after writing to `view`."""
+        """Copies what was written to `view` back to a tensor on a GPU."""
         if self._staged is not None:
             self._source.detach().copy_(self._staged)
 
 
 @dataclass(frozen=True)
 class Deferred:
-    """Bytes that are gathered only when a peer asks for them, and only those it asks for."""
+    """Deferred bytes are gathered only when a peer asks for them, and only those that it asks for."""
 
     size: int
-    # From an offset and a size to anything that can be a Region. It is called on the transfer's thread.
+    # This takes an offset and a size on the transfer's thread, and returns anything that can be a Region.
     gather: Callable[[int, int], Any]
     dtype = "uint8"
 

@@ -43,7 +43,7 @@ class KvPublisher:
 
     @property
     def events_overdue(self) -> bool:
-        """Whether the engine finished a whole block a while ago, and has still reported none."""
+        """Says whether the engine finished a whole block a while ago, and has still reported none."""
         return not self.updates and time.monotonic() - self._first_guess_s > _EVENTS_DUE_S
 
     @property

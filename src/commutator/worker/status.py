@@ -1,4 +1,4 @@
-"""`--status-port`: a worker's own probes and metrics. It runs on threads, so it answers while an engine is busy."""
+"""Serves a worker's probes and metrics on `--status-port`. Its threads answer even while an engine is busy."""
 
 import json
 import socket

@@ -12,7 +12,7 @@ from commutator.protocol.messages import TokenizeRequest, pack_tokens
 
 
 async def tokenizing_with_code(spec: EngineSpec) -> Callable[[TokenizeRequest], AsyncGenerator[bytes, None]]:
-    # One thread, since such code is rarely written for more.
+    # There is one thread, since such code is rarely written for more.
     run = partial(asyncio.get_running_loop().run_in_executor, ThreadPoolExecutor(1, thread_name_prefix="tokenizer"))
     tokenizer = await run(load_tokenizer, spec.folder.path, spec.trust_remote_code)
 

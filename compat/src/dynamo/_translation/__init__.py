@@ -1,1 +1,1 @@
-"""From Dynamo's flags and variables to commutator's. Internal."""
+"""Translates Dynamo's flags and variables into commutator's. This package is internal."""

@@ -1,4 +1,4 @@
-"""Dynamo's commands, each as the arguments of `commutator run`."""
+"""Translates each of Dynamo's commands into the arguments of `commutator run`."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from commutator.telemetry.logs import LEVEL_VARIABLE
 from dynamo._translation import environment
 from dynamo._translation.flags import Flags
 
-# They tune or switch on what is built in here, or choose between ways that give the same answers.
+# These flags tune or switch on what is built in here, or choose between options that give the same answers.
 _TRANSPORT = ("request-plane", "response-plane", "event-plane", "dump-config-to", "kv-state-endpoint", "*fpm-trace")
 _ROUTER = (
     "router-*", "no-router-*", "*kv-events", "kv-overlap-score-weight", "*load-aware", "*track-*-blocks",
@@ -92,7 +92,7 @@ def vllm(flags: Flags) -> list[str]:
 
 
 def sglang(flags: Flags) -> list[str]:
-    # Its server is private to the worker, and tokenizing there is off in any case.
+    # The engine's server is private to the worker, and tokenizing there is off in any case.
     flags.ignore(("skip-tokenizer-init", "host", "port"))
     return ["out=sglang", *_worker(flags, "model-path", "model"), "--", *flags.rest]
 
@@ -192,7 +192,7 @@ def _worker(flags: Flags, *model_flags: str) -> list[str]:
 
 
 def _sim(flags: Flags) -> tuple[list[str], list[str]]:
-    """Our flags, and the engine's arguments."""
+    """Returns our flags, and the engine's arguments."""
     in_file = Flags([])
     if path := flags.take("extra-engine-args"):
         in_file = Flags(Arguments([]).over(read_options(Path(path))))

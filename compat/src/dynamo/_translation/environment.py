@@ -1,4 +1,4 @@
-"""Dynamo's variables."""
+"""Reads Dynamo's environment variables."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def namespace() -> str:
 
 
 def discovery(backend: str | None = None) -> str | None:
-    """The value of `--discovery`. None follows ETCD_ENDPOINTS or NATS_SERVER, and otherwise takes the local folder."""
+    """Returns the value of `--discovery`. None follows ETCD_ENDPOINTS or NATS_SERVER, or else the local folder."""
     match backend or os.environ.get("DYN_DISCOVERY_BACKEND") or os.environ.get("DYN_STORE_KV") or None:
         case None:
             return None
@@ -24,7 +24,7 @@ def discovery(backend: str | None = None) -> str | None:
             return None if os.environ.get("ETCD_ENDPOINTS") else "etcd://127.0.0.1:2379"
         case "file":
             folder = os.environ.get("DYN_FILE_KV")
-            # Apart from the records of a real Dynamo that uses the same folder.
+            # The subfolder keeps our records apart from those of a real Dynamo that uses the same folder.
             return f"file:{folder}/commutator" if folder else f"file:{default_directory()}"
         case "mem":
             return "memory"
@@ -33,7 +33,7 @@ def discovery(backend: str | None = None) -> str | None:
 
 
 def listening() -> dict[str, Any]:
-    """Arguments for a Runtime."""
+    """Returns the arguments that tell a Runtime where to listen."""
     return {"host": os.environ.get("DYN_TCP_RPC_HOST") or None}
 
 

@@ -20,7 +20,7 @@ class Flags:
         self.ignored: list[str] = []
 
     def take(self, *names: str, variable: str = "") -> str | None:
-        """The last value given, or else the variable's."""
+        """Returns the last value given, or else the variable's."""
         found = self._remove(names, switch=False)
         if found and not found[-1][1]:
             raise SetupError(f"{found[-1][0]} needs a value.")
@@ -38,7 +38,7 @@ class Flags:
                 raise SetupError(f"{flag} is not supported: {reason}.")
 
     def rename(self, names: dict[str, str]) -> list[str]:
-        """From their spellings to our flag. The last spelling may be a variable."""
+        """Maps Dynamo's spellings to our flag. The last spelling may be a variable."""
         words = []
         for theirs, ours in names.items():
             *others, last = theirs.split()

@@ -1,4 +1,4 @@
-"""`dynamo.llm`: every form of registering a model."""
+"""Implements `dynamo.llm`, with every form of registering a model."""
 
 import asyncio
 import enum
@@ -109,7 +109,7 @@ async def _register(
         name = model_name or (Path(model_path).name if Path(model_path).exists() else str(model_path))
         options["takes"] = "text"
     else:
-        # Now, so that a wrong path fails the call that named it.
+        # The model is looked up now, so that a wrong path fails the call that named it.
         source = await asyncio.to_thread(ModelSource.find, str(model_path))
         name = model_name or source.name
         options |= {

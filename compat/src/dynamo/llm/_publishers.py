@@ -1,4 +1,4 @@
-"""A custom engine's reports."""
+"""Takes a custom engine's reports of its KV cache and its load."""
 
 import asyncio
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from dynamo.runtime import Endpoint
 
 
 class KvEventPublisher:
-    """Its methods may be called from an engine's own threads."""
+    """An engine may call these methods from its own threads."""
 
     def __init__(
         self,

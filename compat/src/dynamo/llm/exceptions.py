@@ -1,4 +1,4 @@
-"""`dynamo.llm.exceptions`."""
+"""Defines the errors that Dynamo's programs raise and catch."""
 
 from commutator import Fault, RequestError
 from commutator.frontend.formats.reply import STATUS

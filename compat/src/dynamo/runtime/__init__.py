@@ -1,4 +1,4 @@
-"""`dynamo.runtime`, in the forms of 0.x and of 1.x."""
+"""Implements `dynamo.runtime`, in the forms of 0.x and of 1.x."""
 
 import asyncio
 import functools
@@ -41,7 +41,7 @@ class DistributedRuntime:
         self._open: asyncio.Future[None] = self._loop.create_future()
         self._holder: asyncio.Task[None] | None = None
         self._stopping = False
-        # The calls that a shutdown does not wait for.
+        # A shutdown does not wait for these calls.
         self._abrupt: set[asyncio.Task[Any]] = set()
 
     def endpoint(self, path: str) -> Endpoint:
@@ -57,7 +57,7 @@ class DistributedRuntime:
         return self._loop
 
     def shutdown(self) -> None:
-        """From any thread, or a signal's handler."""
+        """This may be called from any thread, or from a signal's handler."""
         self._stopping = True
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._native.shutdown)

@@ -1,4 +1,4 @@
-"""Dynamo's client, whose outputs come wrapped."""
+"""Implements Dynamo's client, whose outputs come wrapped."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -17,7 +17,7 @@ class Annotated:
         return self._data
 
     def is_error(self) -> bool:
-        """An error is raised instead."""
+        """An output is never an error here, because errors are raised."""
         return False
 
     def event(self) -> None:
@@ -50,7 +50,7 @@ class Client:
 
 
 class StaticClient(Client):
-    """Its one instance needs no waiting for."""
+    """A static endpoint has one instance, which needs no waiting for."""
 
     async def generate(self, request: Any, annotated: bool = True, context: Context | None = None) -> Any:
         await self.wait_for_instances()

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-# For a handler that has been asked to stop to notice, and tidy up.
+# A handler that has been asked to stop has this long to notice and tidy up.
 _GRACE_S = 1.0
 _END = object()
 
@@ -36,11 +36,11 @@ class Context:
         return asyncio.ensure_future(self._stopped.wait())
 
     def notify_first_token(self) -> None:
-        """The first output says as much."""
+        """This does nothing, since the first output says as much."""
 
 
 def with_context(handler: Callable[..., Any]) -> Callable[[Any], AsyncGenerator[Any, None]]:
-    """A handler of the request alone."""
+    """Wraps a handler so that it can be called with the request alone."""
     parameters = inspect.signature(handler).parameters
     if "context" not in parameters:
         return handler

@@ -13,7 +13,7 @@ from dynamo.runtime._context import with_context
 if TYPE_CHECKING:
     from dynamo.runtime import DistributedRuntime
 
-# Long enough to find an instance that is running.
+# This is long enough to find an instance that is running.
 _LOOK_S = 0.5
 
 
@@ -21,7 +21,7 @@ class Endpoint:
     def __init__(self, runtime: "DistributedRuntime", name: str) -> None:
         self._runtime = runtime
         self._native = runtime._native.endpoint(name)
-        # The arguments of each `serve_model`, by the model's name.
+        # This holds the arguments of each `serve_model`, by the model's name.
         self._models: dict[str, dict[str, Any]] = {}
         self._changed = asyncio.Event()
 
@@ -52,7 +52,7 @@ class Endpoint:
         served: dict[str, asyncio.Task[None]] = {}
         with first_error_only():
             async with asyncio.TaskGroup() as tasks:
-                # For other components, which call the handler as it is, model or not.
+                # Other components call the handler as it is, whether or not it serves a model.
                 plain = tasks.create_task(self._native.serve(generate))
                 plain.add_done_callback(lambda _: self._changed.set())
                 while not plain.done():

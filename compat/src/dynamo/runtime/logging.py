@@ -1,4 +1,4 @@
-"""`dynamo.runtime.logging`."""
+"""Implements `dynamo.runtime.logging`."""
 
 from commutator.telemetry.logs import set_up_logging
 from dynamo._translation.environment import translate_logging

@@ -1,1 +1,1 @@
-"""Code that several engines share."""
+"""Holds the code that several engines share."""

@@ -11,8 +11,6 @@ from commutator.protocol.text import encoding_of
 
 
 class Style(Enum):
-    """How an engine spells its flags."""
-
     PLAIN = auto()
     # `--no-flag` switches one off.
     NEGATING = auto()
@@ -71,7 +69,7 @@ class Arguments:
         return None if value is None else int(value)
 
     def over(self, defaults: Mapping[str, Any], style: Style = Style.PLAIN) -> list[str]:
-        """Those defaults that the user did not give, then the user's. Some parsers refuse a flag that comes twice."""
+        """Returns the defaults that the user did not give, then the user's words. Some parsers refuse a repeat."""
         words = []
         for names, value in defaults.items():
             if value is None or self.has(names):
@@ -88,7 +86,6 @@ class Arguments:
 
 
 def read_options(path: Path) -> dict[str, Any]:
-    """The file of `--extra-engine-args`."""
     example = 'Write one JSON object, such as {"max_num_seqs": 64}.'
     try:
         content = path.read_bytes()

@@ -1,4 +1,4 @@
-"""The loop that the built-in engine and the simulated one share: plan a step, run it, hand out its tokens."""
+"""Runs the loop that the built-in and the simulated engine share: plan a step, run it, hand out its tokens."""
 
 import asyncio
 import logging
@@ -39,19 +39,18 @@ MAX_UNREAD_OUTPUTS = 4096
 @dataclass(eq=False, kw_only=True)
 class Job(Sequence):
     request: TokenRequest
-    # The prompt, then everything generated.
+    # This holds the prompt, and then everything generated.
     tokens: TokenIds
     seed: int
     ending_ids: frozenset[int]
     outputs: Channel[TokenOutput]
     answered: bool = False
-    # The runner's, for structured output.
+    # The runner keeps its state for structured output and for media in these two.
     grammar: Any = None
-    # The runner's, for media.
     embeddings: Any = ()
     fetching: asyncio.Task[None] | None = None
     received_tokens: int = 0
-    # A finished prefill's blocks, kept for a decode worker to read.
+    # A finished prefill keeps these blocks for a decode worker to read.
     pinned: list[int] = field(default_factory=list)
     predictor: Predictor = field(default_factory=Predictor)
 
@@ -63,7 +62,6 @@ class Job(Sequence):
 class Sample(NamedTuple):
     token_id: int
     logprobs: Logprobs | None = None
-    # Fails this one request.
     error: RequestError | None = None
 
 
@@ -72,13 +70,13 @@ class Runner(Protocol):
     def kv(self) -> handoff.KvStore: ...
 
     async def prepare(self, job: Job) -> None:
-        """Raise RequestError for a request that this runner cannot honour."""
+        """Raises RequestError for a request that this runner cannot honour."""
 
     def may_run_ahead(self, step: Step[Job]) -> bool:
-        """Whether `run` can be called for the next step before this one's samples are known."""
+        """Says whether `run` can be called for the next step before this one's samples are known."""
 
     def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
-        """One sample for each chunk that samples and for each token of its draft. Must not block the event loop."""
+        """Gives a sample for each chunk that samples and each token of its draft, without blocking the event loop."""
 
 
 def add_scheduler_arguments(parser: EngineArguments) -> None:
@@ -88,7 +86,7 @@ def add_scheduler_arguments(parser: EngineArguments) -> None:
 
 
 def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
-    """The context length to serve: one sequence must fit in the cache."""
+    """Returns the context length to serve, given that one sequence must fit in the cache."""
     wanted, capacity = spec.folder.context_length(spec.context_length), scheduler.capacity_tokens
     if wanted > capacity:
         if spec.context_length:
@@ -152,11 +150,11 @@ class BatchingEngine(TokenEngine):
                     yield output
                     continue
                 self._offers = self._offers or Offers(self._listening)
-                with handoff.lent(self.runner.kv, self._offers, job.pinned, job.tokens[:-1]) as loan:
-                    loan.cached_tokens = output.cached_tokens or 0
+                with handoff.lease(self.runner.kv, self._offers, job.pinned, job.tokens[:-1]) as leased:
+                    leased.cached_tokens = output.cached_tokens or 0
                     expiry = asyncio.get_running_loop().call_later(HOLD_S, self._unpin, job)
                     try:
-                        yield TokenOutput([], "length", cached_tokens=output.cached_tokens, handoff=loan)
+                        yield TokenOutput([], "length", cached_tokens=output.cached_tokens, handoff=leased)
                         await asyncio.sleep(HOLD_S)
                     finally:
                         expiry.cancel()
@@ -193,7 +191,7 @@ class BatchingEngine(TokenEngine):
                 while len(running) > (1 if runs_ahead and not drafts else 0):
                     earliest, result = running.pop(0)
                     samples = await result
-                    # Events before outputs: a router knows of a prefix by the time its client can ask again.
+                    # Events go out before outputs, so that a router knows of a prefix before its client can ask again.
                     kv.update(*self.scheduler.pool.take_events())
                     self._deliver_step(earliest, samples)
                     if self.speculator:

@@ -1,4 +1,4 @@
-"""Which workers encode a model's media, and what they must check and fetch before they start."""
+"""Decides whether a worker encodes a model's media, and checks and fetches what it needs for that."""
 
 import logging
 from collections.abc import AsyncGenerator
@@ -17,7 +17,7 @@ _MODULES = ("torch", "transformers", "PIL", "soundfile", "soxr")
 
 
 def prepare_encoding(spec: EngineSpec) -> EngineSpec:
-    """A worker that would only have encoded as well as answered goes on without it."""
+    """An encode worker fails if it cannot encode. Any other worker goes on, and serves text only."""
     dedicated = spec.role == "encode"
     if spec.folder.family is None:
         if dedicated:

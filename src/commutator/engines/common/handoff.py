@@ -10,19 +10,19 @@ from commutator.transfer.claim import claim
 from commutator.transfer.offer import Offers
 from commutator.transfer.region import Deferred
 
-# Each ticket is for at most this much, which bounds the copies that both sides stage.
+# Each descriptor covers at most this much, which bounds the copies that both sides stage.
 PART_BYTES = 32 << 20
 
 
 class KvStore(Protocol):
-    """A cache's contents, a token after another. `blocks` and `tokens` are those of a whole sequence."""
+    """Reads and writes a KV cache token by token. `blocks` and `tokens` are those of a whole sequence."""
 
-    # Equal for two caches that can take each other's contents.
+    # Two caches with equal layouts can take each other's contents.
     layout: str
     token_bytes: int
 
     def gather(self, blocks: list[int], tokens: TokenIds, start: int, end: int) -> Any:
-        """Called on any thread."""
+        """Copies out the KV of these positions. It may be called on any thread."""
 
     def empty(self, count: int) -> Any: ...
 
@@ -31,8 +31,8 @@ class KvStore(Protocol):
 
 
 @contextmanager
-def lent(store: KvStore, offers: Offers, blocks: list[int], tokens: TokenIds) -> Iterator[Handoff]:
-    """The blocks must stay as they are until this ends, or for HOLD_S."""
+def lease(store: KvStore, offers: Offers, blocks: list[int], tokens: TokenIds) -> Iterator[Handoff]:
+    """Offers the blocks to a decode worker. They must stay as they are until the lease ends, or for HOLD_S."""
     size, count = store.token_bytes, len(tokens)
 
     def gather(first: int, offset: int, length: int) -> Any:
@@ -48,13 +48,13 @@ def lent(store: KvStore, offers: Offers, blocks: list[int], tokens: TokenIds) ->
 async def fetch(store: KvStore, handoff: Handoff, blocks: list[int], tokens: TokenIds, start: int, end: int) -> None:
     """Fills positions `start` to `end`, and reads nothing else."""
     first = 0
-    for ticket in handoff.details["tickets"]:
-        last = first + ticket["bytes"] // store.token_bytes
+    for descriptor in handoff.details["tickets"]:
+        last = first + descriptor["bytes"] // store.token_bytes
         if (count := min(last, end) - start) > 0:
             contents = store.empty(count)
-            await claim(ticket, contents, (start - first) * store.token_bytes, writes=False)
+            await claim(descriptor, contents, (start - first) * store.token_bytes, writes=False)
             await store.scatter(blocks, tokens, start, contents)
             start += count
         first = last
     if start < end:
-        raise ValueError("the tickets do not cover the prompt")
+        raise ValueError("the transfer descriptors do not cover the prompt")

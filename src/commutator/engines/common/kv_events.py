@@ -37,7 +37,7 @@ class _Stored(_Removed, kw_only=True):
     extra_keys: Any = None
 
 
-# The order of the fields in the releases that send arrays. Later ones differ between engines, or were added by plugins.
+# Some releases send arrays, with the fields in this order. Later fields differ between engines and plugins.
 _POSITIONS = {
     "BlockStored": ("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     "BlockRemoved": ("block_hashes", "medium"),
@@ -46,14 +46,14 @@ _POSITIONS = {
 
 @dataclass(slots=True)
 class _StoredBlock:
-    # Our hash of it, after those of any ancestors that we never saw stored. They are taken to last as long as it does.
+    # The last hash is the block's own. Before it come ancestors that we never saw stored, which last as long.
     hashes: list[int]
     # A block can be in several memories and groups of layers at once.
     places: set[tuple[str | None, int | None]]
 
 
 class KvTranslator:
-    """One rank's events. No message makes it raise."""
+    """Translates the events of one rank. No message makes it raise."""
 
     def __init__(self, kv: KvSink, rank: int, block_size: int) -> None:
         self._kv = kv
@@ -61,14 +61,14 @@ class KvTranslator:
         self.block_size = block_size
         self._blocks: dict[int | bytes, _StoredBlock] = {}
         self._holds: Counter[int] = Counter()
-        # Whether each hash that this batch touched was held before it.
+        # This says whether each hash that the batch touched was held before the batch.
         self._before: dict[int, bool] = {}
         self._next_sequence: int | None = None
         self._recent: deque[TokenRequest] = deque(maxlen=_RECENT_REQUESTS)
-        # Blocks whose prefix could not be found, so that their children do not search again.
+        # The prefix of these blocks could not be found, so their children need not search again.
         self._unknown: deque[int | bytes] = deque(maxlen=_REMEMBERED_UNKNOWNS)
         self._complained = False
-        # Events show a block's media only as a digest. From that and the hash of its tokens alone, to our hash.
+        # Events show a block's media only as a digest. This maps its tokens' hash and that digest to our hash.
         self._media_blocks: OrderedDict[tuple[int, bytes], int] = OrderedDict()
 
     def expect(self, request: TokenRequest, media_digests: Mapping[int, bytes] | None = None) -> None:
@@ -143,7 +143,7 @@ class KvTranslator:
                 block.places.add(place)
 
     def _translate(self, event: _Stored) -> list[list[int]]:
-        """Nothing for a part of a block, or for a sliding window's blocks with gaps between them."""
+        """Returns nothing for a part of a block, or for a sliding window's blocks with gaps between them."""
         if not event.block_hashes or len(event.token_ids) != len(event.block_hashes) * self.block_size:
             return []
         # With speculative decoding, SGLang keys its cache by each token and the next.

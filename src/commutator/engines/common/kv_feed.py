@@ -27,7 +27,7 @@ class KvFeed:
             translator.expect(request, media_digests or {})
 
     async def follow(self, kv: KvSink, endpoints: Mapping[int, str], block_size: int | None) -> None:
-        """Until cancelled. `endpoints` gives the address that each rank's publisher is bound to."""
+        """Passes events on until cancelled. `endpoints` gives the address that each rank's publisher is bound to."""
         if not endpoints or not block_size:
             log.info("The engine sends no KV events, so requests are routed by what it was sent before.")
             return

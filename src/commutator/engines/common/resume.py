@@ -14,7 +14,7 @@ from commutator.protocol.messages import TokenOutput, TokenRequest, unpack_token
 class PromptEngine(TokenEngine):
     @abstractmethod
     def complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
-        """As `generate`, for a request with nothing in `generated`."""
+        """Answers a request that has nothing in `generated`."""
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         if not request.generated:
@@ -43,7 +43,7 @@ class PromptEngine(TokenEngine):
                 del seen[:repeated], output.token_ids[:repeated]
                 output.logprobs = output.logprobs and output.logprobs[repeated:]
                 if seen:
-                    # Shows that the engine is working.
+                    # An output that has no tokens left still goes out, since it shows that the engine is working.
                     output.finish_reason = None
                 yield output
         if seen:

@@ -1,1 +1,1 @@
-"""`out=llamacpp`: llama.cpp's server, on token ids."""
+"""`out=llamacpp` starts llama.cpp's server, and uses it on token ids."""

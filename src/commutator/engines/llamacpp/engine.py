@@ -67,7 +67,7 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
     async def describe(self) -> EngineLimits:
         properties = await self.http.call("/props", _Properties)
         context, slots = properties.default_generation_settings.n_ctx, properties.total_slots
-        # It rounds a slot's size up.
+        # llama.cpp rounds a slot's size up.
         served = min(context, self._wanted_context or context)
         return EngineLimits(context_length=served, max_requests=slots, cache_tokens=context * slots)
 
@@ -77,7 +77,7 @@ class LlamaCpp(HttpEngine[TokenRequest, TokenOutput], PromptEngine):
             raise unsupported("cache_salt", "llama.cpp has one cache for all requests")
         made: list[int] = []
         if stopping.min_tokens:
-            # It has no minimum. So those tokens are a request of their own, in which nothing can end the answer.
+            # llama.cpp has no minimum, so those tokens are a request of their own, in which nothing ends the answer.
             opening = replace(request, stopping=replace(stopping, max_tokens=stopping.min_tokens))
             whole = stopping.min_tokens == stopping.max_tokens
             async with aclosing(self._stream(opening, may_end=False, is_last=whole)) as outputs:

@@ -56,7 +56,7 @@ def load(spec: EngineSpec) -> Engine[Any, Any]:
         "threads|t": os.environ.get("OMP_NUM_THREADS"),
         "log-verbosity|verbosity|lv|verbose|v": 2,
     }
-    # It lets any web page call it, so even on loopback it gets a key.
+    # llama-server lets any web page call it, so even on loopback it gets a key.
     keys = ",".join(given.take("api-key")) or os.environ.get("LLAMA_API_KEY") or secrets.token_hex(16)
     api_key = keys.partition(",")[0]
     environment = {"LLAMA_API_KEY": keys, **given.take_as_variable("hf-token|hft", "HF_TOKEN")}

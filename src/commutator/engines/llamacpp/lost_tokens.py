@@ -11,7 +11,7 @@ import tokenizers
 from commutator.model.text.detokenizer import Vocabulary
 
 _REPLACEMENT = "\ufffd".encode()
-# A byte that is no character by itself, and so decodes to the replacement character again.
+# This byte is no character by itself, and so decodes to the replacement character again.
 _STRAY = b"\x80"
 _START_OF_A_CHARACTER = b"\xf0\x9f\x98"
 _MAX_SEARCHED_BYTES = 256
@@ -25,7 +25,7 @@ class LostTokens:
         self._longest = max(map(len, self._ids))
 
     def before(self, last: int, text: str, count: int) -> list[int]:
-        """The `count` tokens that make up `text` together with `last`."""
+        """Returns the `count` tokens that make up `text` together with `last`."""
         piece = self._vocabulary[last]
         ending = piece.encode() if isinstance(piece, str) else piece
         raw = text.encode()
@@ -37,7 +37,7 @@ class LostTokens:
         return self._spell(raw.removesuffix(ending).replace(_REPLACEMENT, _STRAY))
 
     def at_the_end(self, count: int) -> list[int]:
-        """Stand-ins for a character that the limit cut short. They keep the count right, and decode as it would."""
+        """Returns stand-ins for a character that the limit cut short, which keep the count and decode alike."""
         starts = (_START_OF_A_CHARACTER * count)[:count]
         return [self._ids[bytes([byte])] for byte in starts if bytes([byte]) in self._ids]
 

@@ -1,1 +1,1 @@
-"""Engines that are a Python function of the user's."""
+"""Runs a user's Python function as an engine."""

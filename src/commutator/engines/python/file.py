@@ -1,4 +1,4 @@
-"""`out=pytok:FILE` and `out=pystr:FILE`: an engine that is one `async def generate(request)` in a user's file."""
+"""`out=pytok:FILE` and `out=pystr:FILE` load an `async def generate(request)` from a user's file."""
 
 import importlib.machinery
 import importlib.util
@@ -25,7 +25,7 @@ def load_text_engine(spec: EngineSpec) -> TextFunctionEngine:
 def _load_handler(spec: EngineSpec) -> Handler:
     assert spec.target is not None
     path = Path(spec.target)
-    # Left in place, since the file may read them at any time.
+    # The arguments are left in place, since the file may read them at any time.
     sys.argv = [str(path), *_model_flags(spec), *spec.arguments]
     sys.path.insert(0, str(path.parent))
     loader = importlib.machinery.SourceFileLoader(_MODULE_NAME, str(path))

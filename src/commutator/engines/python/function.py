@@ -1,4 +1,4 @@
-"""Engines that are one `async def generate(request)` of a user's, which takes and yields plain dicts."""
+"""Makes an engine of a user's `async def generate(request)`, which takes and yields plain dicts."""
 
 import inspect
 from collections.abc import AsyncGenerator, Callable

@@ -1,1 +1,1 @@
-"""The built-in engine: transformers' model definitions with paged attention plugged in."""
+"""The built-in engine runs a model on our own scheduler, paged cache and kernels."""

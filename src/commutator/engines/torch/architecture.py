@@ -32,7 +32,7 @@ from commutator.protocol.errors import SetupError
 
 
 def _child(module: Any, *names: str) -> Any:
-    """The first of these attributes that the module has."""
+    """Returns the first of these attributes that the module has."""
     return next((found for name in names if (found := getattr(module, name, None)) is not None), None)
 
 
@@ -47,7 +47,7 @@ class ArchitectureReader:
         self._device = device
         self._names = {module: plain_name(f"{name}.") for name, module in model.named_modules()}
         self._missing: list[str] = []
-        # The kinds of layer that have a rotary embedding of their own.
+        # Each of these kinds of layer has a rotary embedding of its own.
         self._rotary_kinds: list[str | None] = []
 
     def read(self, source: str) -> Architecture:
@@ -210,7 +210,7 @@ class ArchitectureReader:
     def _rotary(self) -> Rotary | None:
         if not self._rotary_kinds:
             return None
-        # The one in the model is on the meta device, so it has no frequencies.
+        # The model's own module is on the meta device, so it has no frequencies.
         module = type(self._rotary_module)(self._config)
         prefixes = [f"{kind}_" if kind else "" for kind in self._rotary_kinds]
         frequencies = torch.stack([getattr(module, f"{prefix}inv_freq").expand(2, -1) for prefix in prefixes])

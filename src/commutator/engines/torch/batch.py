@@ -1,4 +1,4 @@
-"""What one forward pass is asked to compute."""
+"""Describes what one forward pass is asked to compute."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,26 +8,24 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Span:
-    """Positions `start` to `end` of the sequence that `blocks` hold."""
+    """A span is positions `start` to `end` of the sequence that `blocks` hold."""
 
     start: int
     end: int
     blocks: list[int]
 
     def slots(self, block_size: int) -> list[int]:
-        """Where each of these positions lies in the cache, counted in tokens."""
+        """Returns where each position lies in the cache, counted in tokens."""
         return [self.blocks[at // block_size] * block_size + at % block_size for at in range(self.start, self.end)]
 
 
 @dataclass(frozen=True)
 class SequenceInput:
-    """One sequence's part in a step."""
-
     span: Span
     token_ids: Sequence[int]
     # The logits after this many of its last tokens are wanted.
     logits: int
-    # (position in the sequence, rows): these replace the embeddings of the ids there. They may reach past the span.
+    # Each pair is a position and the rows that replace the embeddings there. They may reach past the span.
     embeddings: Sequence[tuple[int, Tensor]] = ()
     # The sequence is long enough for longrope's second set of frequencies.
     long: bool = False

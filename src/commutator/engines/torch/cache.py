@@ -1,4 +1,4 @@
-"""The paged KV cache's memory, and the copies of it that move between workers."""
+"""Holds the paged KV cache's memory, and makes the copies of it that move between workers."""
 
 import asyncio
 from concurrent.futures import Executor
@@ -24,7 +24,7 @@ class CacheShape:
 
 @dataclass(frozen=True)
 class KvCache:
-    """Both are indexed by layer, block, token in the block, head and column. The kernels choose the order in memory.
+    """Keys and values are indexed by layer, block, token, head and column. Kernels choose the order in memory.
 
     A slot that was never written may hold anything, NaN included.
     """
@@ -38,7 +38,7 @@ class KvCache:
 
 
 class CacheContents:
-    """The cache as a handoff sees it: one token after another, whatever the order in memory."""
+    """Shows the cache to a handoff as one token after another, whatever the order in memory."""
 
     def __init__(self, cache: KvCache, model_thread: Executor) -> None:
         self._cache = cache
@@ -64,7 +64,7 @@ class CacheContents:
             for half, received in zip(self._by_token, contents.unbind(2), strict=True):
                 half[places] = received
 
-        # On the model's thread, which keeps it ahead of any step that is given these blocks later.
+        # Writing on the model's thread keeps this ahead of any step that is given these blocks later.
         await asyncio.get_running_loop().run_in_executor(self._model_thread, write)
 
     def _places(self, span: Span) -> tuple[Tensor, Tensor]:

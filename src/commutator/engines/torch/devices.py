@@ -1,4 +1,4 @@
-"""Where a model runs, and in what precision."""
+"""Chooses where a model runs, and in what precision."""
 
 from typing import Any
 
@@ -30,5 +30,5 @@ def choose_dtype(name: str, config: Any, device: torch.device) -> torch.dtype:
 
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for the step that is running."""
+    """Copies values to the device without waiting for the step that is running."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values

@@ -1,4 +1,4 @@
-"""Embedding models, with the pooling that their sentence-transformers files describe."""
+"""Runs embedding models, with the pooling that their sentence-transformers files describe."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -15,11 +15,10 @@ from commutator.protocol.engine import EngineLimits, KvSink, TokenEngine
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import TokenOutput, TokenRequest, unpack_tokens
 
-# Padding included.
 _BATCH_TOKENS = 8192
 _MAX_REQUESTS = 256
 
-# Each takes one text's states, a row for each token.
+# Each pooling takes one text's states, which have a row for each token.
 _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "cls": lambda states: states[0],
     "max": lambda states: states.amax(0),
@@ -56,11 +55,11 @@ class EmbeddingEngine(TokenEngine):
         while await self._arrived.wait():
             self._arrived.clear()
             waiting, self._waiting = sorted(self._waiting, key=lambda entry: -len(entry[0])), []
-            # Texts of like length together, so that little is padding.
+            # Texts of like length go together, so that little of a batch is padding.
             while waiting := [entry for entry in waiting if not entry[1].done()]:
                 batch = waiting[: max(1, _BATCH_TOKENS // len(waiting[0][0]))]
                 vectors = await asyncio.to_thread(self._embed, [tokens for tokens, _ in batch])
-                # It has no cache, which routers should know.
+                # This tells routers that there is no cache.
                 kv.update([], [])
                 for (_, future), vector in zip(batch, vectors, strict=True):
                     if not future.done():

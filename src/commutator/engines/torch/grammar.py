@@ -1,4 +1,4 @@
-"""Structured output, with llguidance."""
+"""Enforces a JSON Schema on an answer, with llguidance."""
 
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 
 
 class Grammar:
-    """One answer's place in its schema."""
+    """Tracks how far one answer has come in its schema."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self._matcher = matcher
@@ -40,7 +40,7 @@ class Grammar:
 
 
 class _Tokens:
-    """A vocabulary as llguidance takes it."""
+    """Presents a vocabulary as llguidance takes it."""
 
     bos_token_id = None
 
@@ -60,7 +60,7 @@ class Grammars:
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
-        """Made on first use, since that takes about a second."""
+        """The tokenizer is made on first use, since that takes about a second."""
         folder = self._folder
         if not folder.eos_token_ids:
             raise invalid("This model has no end token, so it cannot end a structured answer.", "response_format")

@@ -1,4 +1,4 @@
-"""The parts that every supported model is made of. They are plain data, and the kernels do the work."""
+"""Defines the parts that every supported model is made of. They are plain data, and the kernels do the work."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,14 +12,14 @@ from commutator.engines.torch.weights import Stored
 
 @dataclass(eq=False)
 class Linear:
-    """A matrix product. Embedding tables are kept in this form too, since many models also use theirs as the head."""
+    """Describes a matrix product. Embedding tables have this form too, since many models use theirs as the head."""
 
     # Each has the shape (experts, outputs, inputs), and their outputs lie side by side. There are several only where
     # a file stores projections that we join in different formats.
     parts: list[Stored]
-    # (experts, outputs)
+    # The bias has the shape (experts, outputs).
     bias: Tensor | None = None
-    # The weights in memory, in the form that the kernels chose when they loaded them.
+    # The kernels keep the loaded weights here, in a form of their own choice.
     loaded: Any = field(default=None, repr=False)
 
     @property
@@ -37,7 +37,7 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """RMS norm, or with `centered` layer norm. A row that is wider than `weight` is normed in runs of that width."""
+    """This is RMS norm, or with `centered` layer norm. A row wider than `weight` is normed in runs of that width."""
 
     weight: Tensor
     epsilon: float
@@ -59,7 +59,7 @@ class Activation:
 @dataclass(frozen=True, eq=False)
 class Attention:
     layer: int
-    # Gives each token's queries, then its keys, then its values.
+    # The projection gives each token's queries, then its keys, then its values.
     projection: Linear
     output: Linear
     heads: int
@@ -68,11 +68,11 @@ class Attention:
     scale: float
     window: int | None = None
     softcap: float | None = None
-    # For each head, a score that takes part in the softmax and has no value.
+    # A sink is a score for each head that takes part in the softmax and has no value.
     sinks: Tensor | None = None
-    # For the queries and for the keys.
+    # The first norm is for the queries, and the second for the keys.
     norms: tuple[Norm, Norm] | None = None
-    # Which of the model's rotary embeddings it uses, if any.
+    # This is the number of the model's rotary embedding that the layer uses, if any.
     rotary: int | None = None
 
     @property
@@ -102,20 +102,20 @@ class FeedForward:
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """Half of a layer. Families differ in where they put its norms."""
+    """A residual block is half of a layer. Families differ in where they put its norms."""
 
     body: Attention | FeedForward
     input_norm: Norm | None = None
     output_norm: Norm | None = None
-    # Of the sum of the input and the output.
+    # This norm applies to the sum of the input and the output.
     sum_norm: Norm | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
-    # (rotary embeddings, 2, pairs of columns). The second set is for long sequences, and differs only with longrope.
+    # The shape is (rotary embeddings, 2, pairs of columns). The second set is longrope's, for long sequences.
     frequencies: Tensor
-    # (rotary embeddings, 1, 1). It multiplies the cosines and the sines.
+    # The scales have the shape (rotary embeddings, 1, 1), and multiply the cosines and the sines.
     scales: Tensor
     # With longrope, a sequence of more tokens than this is long.
     short_tokens: int | None = None
@@ -128,9 +128,9 @@ class Architecture:
     last_norm: Norm | None
     head: Linear
     rotary: Rotary | None = None
-    # Learned position embeddings.
+    # Some models have a learned embedding for each position.
     positions: Linear | None = None
-    # Into the layers and out of them, for a model whose embeddings have another width.
+    # A model whose embeddings have another width projects them into the layers and out again.
     projections: tuple[Linear, Linear] | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -156,7 +156,7 @@ class Architecture:
 
     @property
     def linears(self) -> list[Linear]:
-        """Each one once, in the order that a step uses them."""
+        """Lists each matrix product once, in the order that a step uses them."""
         inner = [linear for one in self.residuals for linear in one.body.linears]
         used = [self.positions, *(self.projections or ()), *inner, self.head, self.embeddings]
         return [linear for linear in dict.fromkeys(used) if linear]
@@ -166,7 +166,7 @@ class Architecture:
         return sum(part.bytes for linear in self.linears for part in linear.parts)
 
     def first_part(self, residuals: int, tokens: int) -> "Architecture":
-        """A model of this one's first layers and first tokens."""
+        """Makes a smaller model of this one's first layers and first tokens."""
 
         def cut(table: Linear) -> Linear:
             rows = min(tokens, table.outputs)

@@ -76,7 +76,7 @@ def load(spec: EngineSpec) -> TokenEngine:
 
 
 def _define(spec: EngineSpec) -> Any:
-    """transformers' language model, without weights."""
+    """Builds transformers' language model without weights."""
     try:
         config = AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=False)
         if wraps_a_language_model(spec.folder):
@@ -116,7 +116,7 @@ def _choose_format(spec: EngineSpec, options: argparse.Namespace, kernels: Kerne
     if options.quantization and stored.columns % INT8.group == 0:
         return INT8
     if kernels and kernels.name != "cpu":
-        # The others multiply in the type of their activations.
+        # The other kernels multiply in the type of their activations.
         return kernels.dtype
     if spec.dtype != "auto":
         return choose_dtype(spec.dtype, None, torch.device("cpu"))
@@ -139,7 +139,7 @@ def _load_model(architecture: Architecture, kernels: Kernels, limits: StepLimits
             "choose a GPU with CUDA_VISIBLE_DEVICES, or ask for a smaller cache with `-- --kv-cache-blocks N`."
         ) from error
     if kernels.name == "cpu" or kernels.device.type == "cuda":
-        # Compiles what is left now, and not in the first request.
+        # This compiles what is left now, and not in the first request.
         for count in range(1, min(2, limits.tokens, limits.context_length) + 1):
             logits = model.forward([SequenceInput(Span(0, count, list(range(min(count, blocks)))), [0] * count, 1)])
         kernels.draw(logits.float(), torch.zeros(1, dtype=torch.long, device=kernels.device))

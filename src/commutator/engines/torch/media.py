@@ -1,4 +1,4 @@
-"""The two ends of an embedding's way: loading an encoder, and reading what one has lent."""
+"""Loads a model's encoder, and reads the embeddings that an encoder offers for a request."""
 
 import importlib
 import itertools
@@ -49,17 +49,17 @@ def _check_finite(rows: Tensor) -> None:
 
 
 async def read_embeddings(request: TokenRequest, width: int, as_dtype: torch.dtype) -> list[tuple[int, Tensor]]:
-    """Each run of placeholders in the prompt: its position, and the rows that replace it."""
+    """Returns the position of each run of placeholders in the prompt, and the rows that replace it."""
     tokens = unpack_tokens(request.prompt)
     runs = []
-    for span, ticket in zip(request.media, request.embeddings, strict=True):
+    for span, descriptor in zip(request.media, request.embeddings, strict=True):
         within = tokens[span.offset : span.offset + span.length]
         # A span starts and ends with a placeholder, and may have other tokens between.
-        placeholder, dtype = within[0], getattr(torch, ticket["dtype"])
-        if ticket["shape"] != [within.count(placeholder), width]:
-            raise invalid(f"Embeddings of shape {ticket['shape']} do not fit this model and prompt.", "messages")
-        rows = torch.empty(ticket["shape"], dtype=dtype)
-        await claim(ticket, rows, 0, writes=False)
+        placeholder, dtype = within[0], getattr(torch, descriptor["dtype"])
+        if descriptor["shape"] != [within.count(placeholder), width]:
+            raise invalid(f"Embeddings of shape {descriptor['shape']} do not fit this model and prompt.", "messages")
+        rows = torch.empty(descriptor["shape"], dtype=dtype)
+        await claim(descriptor, rows, 0, writes=False)
         _check_finite(rows := rows.to(as_dtype))
         position = span.offset
         for is_placeholder, group in itertools.groupby(within, placeholder.__eq__):

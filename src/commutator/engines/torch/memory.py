@@ -1,4 +1,4 @@
-"""How much KV cache, and how long a context, fit beside the weights."""
+"""Works out how much KV cache, and how long a context, fit beside the weights."""
 
 from bisect import bisect_right
 from contextlib import suppress
@@ -17,7 +17,7 @@ _GIB = 1 << 30
 _USABLE_SHARE = 0.9
 # A CPU is too slow to make use of more, and the memory is shared with everything else on the machine.
 _MAX_HOST_CACHE_BYTES = 4 * _GIB
-# Python and torch on a host, and the libraries' workspaces on a GPU.
+# Python and torch take this much on a host, and the libraries' workspaces do on a GPU.
 _RUNTIME_BYTES = 768 << 20
 # A step's logits are held as the model gives them, as float32 scores and as log-probabilities.
 _BYTES_PER_LOGIT = 12
@@ -38,9 +38,9 @@ def host_memory_bytes() -> int:
 class MemoryPlan:
     architecture: Architecture
     kernels: Kernels
-    # With the longest context that is wanted.
+    # These limits have the longest context that is wanted.
     limits: StepLimits
-    # This worker's share of the device's memory, or what is free of it.
+    # This is the worker's share of the device's memory, or what is free of it.
     share_bytes: int
 
     def cache_blocks(self, requested: int | None) -> int:

@@ -1,4 +1,4 @@
-"""The forward pass. Every family takes this one path, on any of the kernels."""
+"""Runs the forward pass. Every family takes this one path, on any of the kernels."""
 
 from itertools import accumulate
 from typing import Any
@@ -24,7 +24,7 @@ class Model:
 
     @torch.inference_mode()
     def forward(self, pieces: list[SequenceInput], carried: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """The logits that the pieces want. `carried` names rows, and gives tokens for them that are on the device."""
+        """Returns the logits that the inputs want. `carried` names rows whose tokens are still on the device."""
         model, kernels = self.architecture, self.kernels
         token_ids = [token for piece in pieces for token in piece.token_ids]
         positions = [at for piece in pieces for at in range(piece.span.start, piece.span.end)]
@@ -60,7 +60,7 @@ class Model:
         return hidden
 
     def _angles(self, positions: Tensor, frequency_sets: Tensor) -> Tensor:
-        """For each rotary embedding and token: the cosines, and then the sines."""
+        """Returns the cosines and then the sines, for each rotary embedding and token."""
         rotary = self.architecture.rotary
         if rotary is None:
             return torch.empty(0, len(positions), 0, device=positions.device)
@@ -68,7 +68,7 @@ class Model:
         return torch.cat([angles.cos(), angles.sin()], 2).mul_(rotary.scales)
 
     def _layers(self, hidden: Tensor, angles: Tensor, batch: Any) -> Tensor:
-        """It may only call the kernels, since some of them record these calls once and then replay them."""
+        """The layers may only call the kernels, since some of them record these calls once and then replay them."""
         kernels, scale, change = self.kernels, self.architecture.residual_scale, None
         for residual in self.architecture.residuals:
             inputs = kernels.add_and_norm(hidden, change, scale, residual.input_norm)

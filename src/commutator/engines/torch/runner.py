@@ -28,10 +28,10 @@ class TorchRunner:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="model")
         if model.kernels.name == "cpu":
             _use_one_torch_thread(self._thread)
-        # Waits for a GPU's results, so that the model's thread is free to launch more.
+        # This thread waits for a GPU's results, so that the model's thread is free to launch more.
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="results")
         self.kv = CacheContents(model.cache, self._thread)
-        # Each job's row among the last step's choices.
+        # This gives each job's row among the last step's choices.
         self._rows: dict[Job, int] = {}
         self._last: Choices | None = None
 
@@ -51,7 +51,7 @@ class TorchRunner:
         return not any(needs_its_past(job) or job.request.prefill_only for job in jobs)
 
     def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
-        # Read here, since the event loop appends to these tokens while the model's thread works.
+        # The tokens are read here, since the event loop appends to them while the model's thread works.
         pieces, rows, targets, sources, end = [], [], [], [], 0
         for chunk in step.chunks:
             job, draft = chunk.sequence, chunk.draft

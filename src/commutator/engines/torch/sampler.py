@@ -1,4 +1,4 @@
-"""Logits to tokens for a whole batch at once, with no wait for the device."""
+"""Turns logits into tokens for a whole batch at once, with no wait for the device."""
 
 from array import array
 from collections import Counter
@@ -21,17 +21,16 @@ _LIKELY_NUCLEUS = 1024
 
 
 class Row(NamedTuple):
-    """What one row of logits is for."""
+    """Says which token of which job one row of logits is for."""
 
     job: Job
-    # Of the token to choose.
     position: int
-    # The draft tokens between the job's own and that one.
+    # These draft tokens lie between the job's own and the token to choose.
     draft: tuple[int, ...] = ()
 
 
 def needs_its_past(job: Job) -> bool:
-    """Its next token cannot be chosen before the host has seen the last."""
+    """Says whether a job's next token cannot be chosen before the host has seen its last."""
     sampling = job.request.sampling
     repeats = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty not in (None, 1.0)
     return bool(repeats or job.grammar)
@@ -41,7 +40,7 @@ def needs_its_past(job: Job) -> bool:
 class Choices:
     rows: list[Row]
     token_ids: Tensor
-    # On their way to the host: the ids and, if wanted, their log-probabilities, the best ones, and the ids of those.
+    # The ids are being copied to the host, and if wanted their log-probabilities, the best ones and their ids.
     copies: list[Tensor]
     copied: torch.Event | None
 
@@ -62,7 +61,7 @@ class Choices:
 
 @torch.inference_mode()
 def choose(logits: Tensor, rows: list[Row], kernels: Kernels) -> Choices:
-    """It may change `logits`. Log-probabilities are the model's own, before penalties and temperature."""
+    """Chooses each row's token, and may change `logits`. Log-probabilities come before penalties and temperature."""
     device, scores = logits.device, logits.float()
     wanted = [row.job.request.logprobs for row in rows if row.job.request.logprobs is not None]
     logprobs = scores.log_softmax(1) if wanted else None
@@ -90,7 +89,7 @@ def choose(logits: Tensor, rows: list[Row], kernels: Kernels) -> Choices:
 
 
 def _penalize(scores: Tensor, rows: list[Row]) -> None:
-    """Gathered on the host, so that the device is told once for the batch and asked nothing."""
+    """Penalties are gathered on the host, so that the device is told once for the batch and asked nothing."""
     device = scores.device
     seen, factors = [], []
     added: dict[tuple[int, int], float] = {}
@@ -118,7 +117,7 @@ def _penalize(scores: Tensor, rows: list[Row]) -> None:
 
 
 def truncate(scores: Tensor, options: list[Sampling]) -> None:
-    """top-k, then top-p, then min-p. Each comes down to a least score for its row."""
+    """Applies top-k, then top-p, then min-p. Each comes down to a least score for its row."""
     width = scores.shape[1]
     counts = [one.top_k if one.top_k and 0 < one.top_k < width else width for one in options]
     masses = [2.0 if one.top_p is None or one.top_p >= 1 else one.top_p for one in options]

@@ -13,11 +13,11 @@ from commutator.engines.torch.kernels.reference import ReferenceKernels
 from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.model import Model
 
-# A layer has two. Two layers are checked, since many families alternate between two kinds.
+# A layer has two residual blocks. Two layers are checked, since many families alternate between two kinds.
 _RESIDUALS = 4
 _VOCABULARY = 512
 _PROMPT_TOKENS = (150, 7, 33)
-# Of the logits' spread. Rounding stays far below it, and a wrong kernel lands far above.
+# This is a share of the logits' spread. Rounding stays far below it, and a wrong kernel lands far above.
 _TOLERANCE = 0.1
 
 
@@ -47,7 +47,7 @@ def disagreement(architecture: Architecture, kernels: Kernels, limits: StepLimit
 
 
 def _logits(architecture: Architecture, kernels: Kernels, limits: StepLimits) -> list[Tensor]:
-    """Of some prompts, and then of a step that decodes them."""
+    """Returns the logits of some prompts, and then those of a step that decodes them."""
     each = -(-limits.context_length // limits.block_size)
     model, rng = Model(architecture, kernels, limits, each * limits.sequences), random.Random(0)
     tokens = range(architecture.head.outputs)

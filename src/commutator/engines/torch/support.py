@@ -1,4 +1,4 @@
-"""What the built-in engine refuses, decided from the config alone: before torch loads or weights are downloaded."""
+"""Decides from the config alone what the built-in engine refuses, before torch loads or weights are downloaded."""
 
 import argparse
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ MODEL_TYPES = (
 )
 # `dynamic` differs from `default` only past the model's context length.
 _ROPE_TYPES = (None, "default", "linear", "dynamic", "yarn", "llama3", "longrope")
-# From transformers' name for an activation to the kernels'.
+# This maps transformers' name for an activation to the kernels' name.
 ACTIVATIONS: dict[str, Any] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
@@ -61,7 +61,7 @@ def prepare(spec: EngineSpec) -> None:
 
 
 def wraps_a_language_model(folder: ModelFolder) -> bool:
-    """Only that language model is run here. Gemma 3's larger sizes come with a vision tower, which is left unread."""
+    """Only the inner language model is run here. The vision tower of Gemma 3's larger sizes is left unread."""
     return bool(folder.family) or folder.config.get("model_type") == "gemma3"
 
 

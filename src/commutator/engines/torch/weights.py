@@ -1,4 +1,4 @@
-"""Weights as a file holds them. They are read a few rows at a time, so that a model is never in memory twice."""
+"""Describes weights as a file holds them. They are read a few rows at a time, so a model is never in memory twice."""
 
 import math
 from bisect import bisect_right
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Bounds the temporary copies that are made while weights are read.
+# This bounds the temporary copies that are made while weights are read.
 _VALUES_AT_ONCE = 1 << 20
 
 
@@ -37,7 +37,7 @@ _MXFP4_CODES = torch.tensor([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8,
 
 @dataclass(frozen=True)
 class Quantized:
-    """Some rows of a matrix. `codes` has a byte for each value, and the others a float16 for each group."""
+    """Holds some rows of a matrix. `codes` has a byte for each value, and the others a float16 for each group."""
 
     format: Quantization
     codes: Tensor
@@ -69,7 +69,7 @@ def from_mxfp4(floats: Tensor, exponents: Tensor) -> Quantized:
 
 
 def _to_int8(rows: Rows) -> Quantized:
-    """The same rounding as GGUF's Q8_0."""
+    """Rounds as GGUF's Q8_0 does."""
     groups = widen(rows).unflatten(1, (-1, INT8.group))
     scales = groups.abs().amax(2) / 127
     codes = (groups / scales[..., None]).nan_to_num_(0.0).round_().add_(INT8.zero).to(torch.uint8)
@@ -78,11 +78,11 @@ def _to_int8(rows: Rows) -> Quantized:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor in a file, taken as a matrix whose columns are its last dimension. A vector is one row."""
+    """A stored tensor is taken as a matrix whose columns are its last dimension. A vector is one row."""
 
     shape: tuple[int, ...]
     format: Format
-    # Gives the rows from the first argument up to the second.
+    # This reads the rows from its first argument up to its second.
     read: Callable[[int, int], Rows]
 
     @property
@@ -95,7 +95,7 @@ class Stored:
 
     @property
     def bytes(self) -> int:
-        """What it takes in memory."""
+        """Returns what the tensor takes in memory, not in the file."""
         form, values = self.format, math.prod(self.shape)
         if isinstance(form, Quantization):
             return values * form.bits // 8 + 2 * (1 + form.has_minimums) * values // form.group
@@ -105,7 +105,7 @@ class Stored:
         return widen(self.read(0, self.rows)).view(self.shape)
 
     def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Rows]]:
-        """Runs of rows, each with the number of its first row, which is a multiple of `multiple`."""
+        """Gives runs of rows, each with the number of its first row, which is a multiple of `multiple`."""
         step = max(1, _VALUES_AT_ONCE // (self.columns * multiple)) * multiple
         for start in range(0, self.rows, step):
             yield start, self.read(start, min(start + step, self.rows))
@@ -126,7 +126,7 @@ class Stored:
 
 
 def stacked(matrices: list[Stored]) -> Stored:
-    """One below the other. They must have the same format and the same columns."""
+    """Puts tensors one below the other. They must have the same format and the same columns."""
     starts = [0, *accumulate(matrix.rows for matrix in matrices)]
 
     def read(start: int, end: int) -> Rows:
@@ -148,5 +148,5 @@ def _concatenated(runs: list[Any]) -> Rows:
     return Quantized(form, torch.cat([run.codes for run in runs]), torch.cat([run.scales for run in runs]), minimums)
 
 
-# By the names that the tensors have in a transformers checkpoint.
+# The keys are the names that the tensors have in a transformers checkpoint.
 Checkpoint = dict[str, Stored]

@@ -1,1 +1,1 @@
-"""vLLM: in the worker's own process, or over its gRPC protocol."""
+"""Runs vLLM from the worker's own process, or calls it over its gRPC protocol."""

@@ -12,7 +12,7 @@ from commutator.protocol.messages import TokenRequest
 async def embedded_prompt(
     request: TokenRequest, width: int, dtype: torch.dtype, block_size: int
 ) -> tuple[dict[str, Any], dict[int, bytes]]:
-    """The fields to add to the prompt, and the digest by which KV events will name each block that has media."""
+    """Returns the fields to add to the prompt, and the digest by which KV events will name each block with media."""
     rows = torch.zeros(request.prompt_length, width, dtype=dtype)
     is_token = [True] * request.prompt_length
     for position, run in await read_embeddings(request, width, dtype):

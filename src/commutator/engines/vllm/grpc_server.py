@@ -1,4 +1,4 @@
-"""`out=grpc://…`: a vLLM that already runs, over the gRPC protocol of its Rust frontend."""
+"""`out=grpc://…` uses a vLLM that already runs, over the gRPC protocol of its Rust frontend."""
 
 import asyncio
 import os

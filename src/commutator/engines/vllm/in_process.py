@@ -1,4 +1,4 @@
-"""`out=vllm`: vLLM's `AsyncLLM`, which runs the model in processes of its own."""
+"""`out=vllm` uses vLLM's `AsyncLLM`, which runs the model in processes of its own."""
 
 import asyncio
 import os

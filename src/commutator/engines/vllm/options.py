@@ -1,4 +1,4 @@
-"""The arguments and variables that vLLM gets, however it is started."""
+"""Chooses the arguments and variables that vLLM gets, however it is started."""
 
 import os
 from typing import Any
@@ -29,7 +29,7 @@ def default_arguments(spec: EngineSpec, given: Arguments) -> dict[str, Any]:
 
 
 def split_arguments(spec: EngineSpec) -> dict[str, Any]:
-    """For working with prefill and encode workers."""
+    """Returns the arguments that vLLM needs in order to work with prefill and encode workers."""
     arguments: dict[str, Any] = {}
     if spec.folder.family:
         arguments |= {"enable-prompt-embeds": True, "language-model-only": True}
@@ -43,7 +43,7 @@ def split_arguments(spec: EngineSpec) -> dict[str, Any]:
 
 
 def side_channel(spec: EngineSpec, given: Arguments) -> dict[str, str]:
-    """Where a decode worker's vLLM finds this one's. Its default port is the same for all, so they would collide."""
+    """Chooses where a decode worker's vLLM finds this one. The default port is the same for all, and would collide."""
     if spec.role not in _KV_ROLES:
         return {}
     chosen = os.environ.get(_SIDE_PORT, "")

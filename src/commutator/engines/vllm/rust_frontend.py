@@ -1,4 +1,4 @@
-"""`out=vllm-rs`: starts `vllm-rs serve`, and attaches to its gRPC port."""
+"""`out=vllm-rs` starts `vllm-rs serve`, and attaches to its gRPC port."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ def _program() -> str:
 
 
 def plugin_allowlist(environment: Mapping[str, str]) -> tuple[dict[str, str], list[str]]:
-    """The variable to set, and the plugins that it leaves out.
+    """Returns the variable to set, and the plugins that it leaves out.
 
     A plugin can add fields to the engine's positional messages, and the Rust frontend then refuses every output.
     vLLM's own plugins are allowed, and those that add a kind of hardware.

@@ -1,4 +1,4 @@
-"""Child processes that end with their parent, and tell it when they are ready and why they failed."""
+"""Starts child processes that end with their parent, and tell it when they are ready and why they failed."""
 
 import fcntl
 import json
@@ -23,7 +23,7 @@ _TASK_VARIABLE = "COMMUTATOR_CHILD_TASK"
 
 
 class Child:
-    """The parent's side. `module` must call `be_child`, which is given `task`."""
+    """The parent holds this handle on a child. `module` must call `be_child`, which is given `task`."""
 
     def __init__(
         self, module: str, task: Any, environment: Mapping[str, str] | None = None, descriptors: Sequence[int] = ()
@@ -35,13 +35,13 @@ class Child:
             self.process = subprocess.Popen(
                 # -P keeps the working directory's files from shadowing libraries.
                 [sys.executable, "-P", "-m", module, *map(str, own)],
-                # Not among the arguments, which every user of the machine can read.
+                # The task is not among the arguments, which every user of the machine can read.
                 env={**os.environ, **(environment or {}), _TASK_VARIABLE: json.dumps(task)},
                 pass_fds=(*own, *descriptors),
                 stdin=subprocess.DEVNULL,
                 # Standard output is for answers.
                 stdout=2,
-                # A group of its own: Ctrl-C reaches only us, and whatever it starts can be ended with it.
+                # The child leads a group, so that Ctrl-C reaches only us and all that it starts can be ended with it.
                 process_group=0,
             )
         except BaseException:
@@ -56,7 +56,7 @@ class Child:
 
     @property
     def announcement(self) -> dict[str, Any] | None:
-        """None until it is ready."""
+        """Returns what the child said when it became ready, or None until then."""
         line, _ = self._read()
         return json.loads(line) if line else None
 
@@ -71,7 +71,7 @@ class Child:
         return f"{subject} exited with status {status}."
 
     def kill(self) -> None:
-        """With its whole group. Call it once, also if the child has ended."""
+        """Kills the child's whole process group. Call it once, even if the child has ended."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self._close()

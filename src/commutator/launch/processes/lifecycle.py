@@ -1,4 +1,4 @@
-"""What every process of ours sets up: logging, limits, the event loop and signals."""
+"""Sets up what each of our processes needs: logging, limits, the event loop and signals."""
 
 import asyncio
 import gc
@@ -21,7 +21,7 @@ from commutator.telemetry.logs import set_up_logging
 
 log = logging.getLogger(__name__)
 
-# A part of a process. It returns the exit status if it ends by itself.
+# A process runs several parts together. A part that ends by itself returns the exit status.
 Part: TypeAlias = Coroutine[Any, Any, int | None]
 
 _COLLECT_AFTER_OBJECTS = 10_000
@@ -50,7 +50,7 @@ class Signals:
         self._redirect: Callable[[], object] | None = None
 
     def run(self, main: Part) -> int | None:
-        """The exit status that `main` returns, or None if a signal stopped it."""
+        """Returns the exit status that `main` returns, or None if a signal stopped it."""
         # What is loaded by now stays, so the collector need not look at it again.
         gc.freeze()
         # A request's objects free themselves. The default would walk them all, again and again, while they live.
@@ -58,7 +58,7 @@ class Signals:
         return uvloop.run(self._run(main))
 
     def left_of(self, timeout_s: float) -> float:
-        """What remains of a timeout that started with the signal, so that parts which stop in turn share one."""
+        """Returns what remains of a timeout that began with the signal, so that parts which stop in turn share it."""
         return timeout_s if self._received_s is None else max(0.0, self._received_s + timeout_s - time.monotonic())
 
     @contextmanager
@@ -74,7 +74,7 @@ class Signals:
         loop = asyncio.get_running_loop()
         task = asyncio.create_task(main)
         for number in (signal.SIGINT, signal.SIGTERM):
-            # Not the loop's own handlers, which wait while an engine blocks it.
+            # The loop's own signal handlers would wait while an engine blocks it.
             signal.signal(number, lambda number, _: self._handle(number, loop, task))
         await asyncio.wait([task])
         # The loop's shutdown would wait for every thread of the executor, a stuck engine's included.
@@ -97,7 +97,7 @@ class Signals:
 
 
 def leave(status: int) -> NoReturn:
-    """Exit, and do not wait long for threads that an engine has left behind."""
+    """Exits, and does not wait long for threads that an engine has left behind."""
     deadline = threading.Timer(_EXIT_S, os._exit, [status])
     deadline.daemon = True
     deadline.start()
@@ -105,7 +105,7 @@ def leave(status: int) -> NoReturn:
 
 
 async def run_together(*parts: Part) -> int | None:
-    """Run until one part ends, then stop the others one by one from the last: each may need those before it."""
+    """Runs until one part ends, then stops the others one by one from the last: each may need those before it."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

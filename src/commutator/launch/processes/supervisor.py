@@ -17,7 +17,7 @@ _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 30.0
 # A child that has lived this long is not in a crash loop.
 _STABLE_S = 60.0
-# After the drain, for a child to hand its last streams over and exit.
+# After the drain, a child has this long to hand its last streams over and exit.
 _EXIT_S = 3.0
 
 
@@ -48,7 +48,7 @@ class Supervisor:
         self._keepers: dict[int, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
-        """Until cancelled. If one of the `first` fails to start, that ends them all, with its cause as a SetupError."""
+        """Runs until cancelled. If one of the `first` fails to start, that ends them all with a SetupError."""
         with first_error_only():
             async with asyncio.TaskGroup() as self._tasks:
                 for index in sorted(self._starting):

@@ -1,4 +1,4 @@
-"""The program of a supervised worker."""
+"""This is the program that a supervised worker runs."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""`in=dyn://…`: a command that only serves its engine. It imports no frontend, and so starts sooner."""
+"""`in=dyn://…` makes a command serve only its engine. It imports no frontend, and so starts sooner."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The `out=` side of a command that starts its own engine."""
+"""Runs the `out=` side of a command that starts its own engine."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalWorkers:
-    """Making one does the blocking work: downloads, checks, and loading an engine that runs in this process."""
+    """The constructor does the blocking work: it downloads, checks, and loads an engine that runs in this process."""
 
     def __init__(self, config: LaunchConfig, engine: LocalEngine, signals: Signals) -> None:
         self._drain_left_s = partial(signals.left_of, config.timeouts.drain_s)
@@ -60,7 +60,7 @@ class LocalWorkers:
         in_process = store == MEMORY or (isinstance(config.input, Endpoint) and not engine.needs_supervisor)
         gpus = [] if in_process or engine.urls else visible_gpus()
         if gpus_each is None and kind.foreign and gpus:
-            # All of them, since the engine's own arguments may ask for several.
+            # The workers get all the GPUs, since the engine's own arguments may ask for several.
             gpus_each = max(1, len(gpus) // (most - engine.encode_workers))
         placements = (
             [] if in_process else place(most, gpus_each, gpus, usable_cores(), os.environ, engine.encode_workers)

@@ -15,7 +15,7 @@ from commutator.protocol.errors import SetupError
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _THREADS = "OMP_NUM_THREADS"
-# Of memory, against a worker that holds the language model and its cache.
+# An encode worker gets this much memory, relative to a worker that holds the language model and its cache.
 _ENCODER_WEIGHT = 0.125
 
 
@@ -63,7 +63,7 @@ def visible_gpus() -> list[str]:
         # CUDA reads the list up to its first invalid entry, which is how -1 hides every GPU.
         return list(itertools.takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
     try:
-        # By UUID, because nvidia-smi and CUDA may number the cards differently.
+        # GPUs are named by UUID, because nvidia-smi and CUDA may number them differently.
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
     except (OSError, subprocess.SubprocessError):
@@ -71,7 +71,7 @@ def visible_gpus() -> list[str]:
 
 
 def usable_cores() -> int:
-    """Physical cores within this process's affinity and its container's quota."""
+    """Counts the physical cores within this process's affinity and its container's quota."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = min(allowed, psutil.cpu_count(logical=False) or logical)

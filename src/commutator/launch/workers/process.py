@@ -1,4 +1,4 @@
-"""A process that is one worker: a supervised child, or a command that was asked to be one."""
+"""Runs one worker in this process, which is a supervised child or a command that was asked to be a worker."""
 
 import asyncio
 import faulthandler
@@ -29,13 +29,13 @@ class WorkerConfig:
 
 
 class WorkerProcess:
-    """Making one loads the engine, which blocks."""
+    """The constructor loads the engine, and so blocks."""
 
     def __init__(self, config: WorkerConfig, signals: Signals) -> None:
         self._config = config
         status = None
         if config.status_port is not None:
-            # Imported here, so that other processes do not pay for it.
+            # Workers without a status port should not pay for this import.
             from commutator.worker.status import StatusServer
 
             status = StatusServer(config.listening.host, config.status_port, lambda: signals.received is not None)
@@ -57,7 +57,7 @@ class WorkerProcess:
 
 
 async def _exit_if_stuck(stuck_s: float) -> None:
-    """If the event loop stops turning, print where and exit, so that we are restarted. That needs no GIL."""
+    """Prints the stack and exits if the event loop stops turning, so that we are restarted. That needs no GIL."""
     try:
         while True:
             faulthandler.dump_traceback_later(stuck_s + _REARM_S, exit=True, file=2)

@@ -1,4 +1,4 @@
-"""From an OpenAI conversation to the prompt that this model was trained to see.
+"""Turns an OpenAI conversation into the prompt that this model was trained to see.
 
 Templates disagree on what they accept, so each is tried on samples when it loads. A conversation is rewritten only in
 the ways that its template needs.
@@ -23,7 +23,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _END_OF_TEXT = "\ue000end of the last message\ue000"
-# Holds a media part's place while messages are plain text. No client can know it.
+# This holds a media part's place while messages are plain text. No client can know it.
 _MEDIA = f"\ue000{secrets.token_hex(16)}\ue000"
 
 _SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "a"}}, "required": []}

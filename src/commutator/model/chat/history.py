@@ -1,4 +1,4 @@
-"""Rewrites of a conversation, each for the templates that would otherwise refuse it or drop part of it."""
+"""Rewrites a conversation for the templates that would otherwise refuse it or drop part of it."""
 
 import json
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from commutator.model.parsing.calls import deepseek_marker
 
 Message: TypeAlias = dict[str, Any]
-# From each call's name and its arguments as JSON, to what the model would have written.
+# A writer takes each call's name and its arguments as JSON, and returns what the model would have written.
 CallWriter: TypeAlias = Callable[[list[tuple[str, str]]], str]
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -23,7 +23,7 @@ def _deepseek(calls: list[tuple[str, str]]) -> str:
     return deepseek_marker("calls begin") + written + deepseek_marker("calls end")
 
 
-# The formats that we can ask a model to use.
+# We can ask a model to use one of these formats.
 CALL_WRITERS: dict[str | None, CallWriter] = {
     "hermes": lambda calls: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in _objects(calls)),
     "granite": lambda calls: f"<|tool_call|>[{', '.join(_objects(calls))}]",
@@ -33,7 +33,7 @@ CALL_WRITERS: dict[str | None, CallWriter] = {
 
 
 def with_instructions(messages: list[Message], tools: list[dict[str, Any]], write: CallWriter) -> list[Message]:
-    """In the first message, because not every template has a system role."""
+    """Describes the tools in the first message, because not every template has a system role."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = write([("NAME", "{ARGUMENTS}")])
     first, *others = messages

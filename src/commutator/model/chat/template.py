@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them, in a sandbox."""
+"""Renders chat templates as transformers does, in a sandbox."""
 
 import json
 from collections.abc import MutableMapping

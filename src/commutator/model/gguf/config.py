@@ -18,7 +18,7 @@ class NoConfig(Exception):
 
 
 class _Keys:
-    """The metadata whose names start with the architecture's."""
+    """Reads the metadata whose names start with the architecture's."""
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -39,7 +39,7 @@ class _Keys:
 
 
 def model_config(header: Header) -> Config:
-    """It leaves out the vocabulary. Where a file is silent, the default is llama.cpp's."""
+    """The config leaves out the vocabulary. Where a file is silent, the default is llama.cpp's."""
     if header.architecture not in _ARCHITECTURES:
         raise NoConfig(f"its architecture is {header.architecture!r}, not one of {', '.join(_ARCHITECTURES)}")
     keys = _Keys(header)

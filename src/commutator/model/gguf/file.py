@@ -18,7 +18,7 @@ class QuantBlock(NamedTuple):
     bytes: int
 
 
-# The tensor types that can be read here.
+# Only these tensor types can be read here.
 BLOCKS = {
     "F32": QuantBlock(1, 4),
     "F16": QuantBlock(1, 2),
@@ -39,7 +39,7 @@ _TYPE_NAMES = {
     20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64",
     29: "IQ1_M", 30: "BF16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4",
 }  # fmt: skip
-# The types of metadata values, as `struct` spells them.
+# These are the types of metadata values, as `struct` spells them.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32
@@ -49,9 +49,9 @@ _FIRST_PART = re.compile(r"-00001(-of-\d{5}\.gguf)$", re.IGNORECASE)
 @dataclass(frozen=True)
 class TensorInfo:
     path: Path
-    # From the start of the file.
+    # The offset counts from the start of the file.
     offset: int
-    # In PyTorch's order, so a matrix is [out, in].
+    # The shape is in PyTorch's order, so a matrix is [out, in].
     shape: tuple[int, ...]
     type: str
 
@@ -61,7 +61,7 @@ class TensorInfo:
         return math.prod(self.shape) // block.values * block.bytes
 
     def between(self, first: int, last: int) -> "TensorInfo":
-        """A slice of the first dimension."""
+        """Takes a slice of the first dimension."""
         offset = self.offset + first * (self.bytes // self.shape[0])
         return replace(self, offset=offset, shape=(last - first, *self.shape[1:]))
 
@@ -84,7 +84,7 @@ class TensorInfo:
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    # Those of every part.
+    # A model in several files has the tensors of all of them here.
     tensors: dict[str, TensorInfo]
 
     @property

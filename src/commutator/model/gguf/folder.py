@@ -16,7 +16,7 @@ _ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|endoftext|>", "<|end_of
 
 
 def folder_for_gguf(path: str) -> str:
-    """Kept in the user's cache, because a large vocabulary takes seconds to read."""
+    """The folder is kept in the user's cache, because a large vocabulary takes seconds to read."""
 
     def write(folder: Path) -> None:
         for name, content in _small_files(read_header(Path(path)), path).items():

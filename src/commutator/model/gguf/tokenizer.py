@@ -23,7 +23,7 @@ def _cased_words(digits: str, suffix: str) -> str:
     return rf"{cased}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 
 
-# The values of `tokenizer.ggml.pre`, and the patterns that split the text, one after the other.
+# Each value of `tokenizer.ggml.pre` stands for patterns that split the text, one after the other.
 _SPLITS = {
     "gpt-2 phi-2 mpt olmo exaone4 granite-docling": [_GPT2],
     "smollm starcoder refact command-r codeshell exaone": [r"\p{N}", _GPT2],
@@ -43,7 +43,7 @@ _LLAMA3_LIKE = ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2
 
 
 def build_tokenizer(vocabulary: dict[str, Any]) -> Tokenizer | None:
-    """`vocabulary` holds the keys under `tokenizer.ggml`. None for a kind that is not known here."""
+    """`vocabulary` holds the keys under `tokenizer.ggml`. Returns None for a kind that is not known here."""
     tokens: list[str] = vocabulary["tokens"]
     kinds: list[int] = vocabulary.get("token_type") or [NORMAL] * len(tokens)
     ids = {token: index for index, token in enumerate(tokens)}

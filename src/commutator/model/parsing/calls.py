@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. Each reader starts after its opener, and returns whether all was well."""
+"""Reads tool calls in each model's format. A reader starts after its opener, and returns whether all was well."""
 
 import json
 import re
@@ -23,16 +23,16 @@ _UP_TO_BRACKET = re.compile(r"[^<>\n]*")
 class CallFormat:
     read: Callable[[Reader, Output], Steps[bool]]
     openers: tuple[str, ...] = ()
-    # Its other markers. Any of them may be a special token.
+    # These are the format's other markers. Any of them may be a special token.
     markers: tuple[str, ...] = ()
     # A call may also begin the answer with no opener.
     bare: bool = False
-    # A pattern that is found in the chat templates of this format.
+    # This pattern is found in the chat templates of the format.
     clue: str = "(?!)"
 
 
 def json_calls(reader: Reader, output: Output, *, only_known: bool = False) -> Steps[bool]:
-    """Objects with a name and arguments: one, several in a row, or a list."""
+    """Reads objects with a name and arguments: one, several in a row, or a list."""
     in_list = yield from reader.then("[")
     while True:
         if not (yield from _json_call(reader, output, only_known)):
@@ -253,7 +253,7 @@ _PYTHONIC_OPENERS = ("<|python_start|>", "<|tool_call_start|>", "<function_calls
 _PYTHONIC_CLOSERS = ("<|python_end|>", "<|tool_call_end|>", "</function_calls>")
 _DEEPSEEK_MARKERS = tuple(map(deepseek_marker, ("call begin", "sep", "call end", "calls end")))
 
-# In the order in which their clues are tried.
+# The formats' clues are tried in this order.
 CALL_FORMATS = {
     "qwen3_coder": CallFormat(
         _qwen3_coder, ("<tool_call>", "<function="), ("</tool_call>",), clue=r"(?s)<tool_call>.*<parameter="

@@ -1,4 +1,4 @@
-"""What a format writes to."""
+"""Collects the reasoning, text and calls that a format's reader finds."""
 
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from commutator.model.parsing.reader import Reader
 class Kind(Enum):
     CONTENT = auto()
     REASONING = auto()
-    # The name of a tool, which starts a call.
+    # A piece of this kind is the name of a tool, and starts a call.
     CALL = auto()
     ARGUMENTS = auto()
 
@@ -24,7 +24,7 @@ class Output:
 
     def __init__(self, reader: Reader, tools: dict[str, dict[str, Any]]) -> None:
         self._reader = reader
-        # Each tool's name, and the schema of its parameters.
+        # This maps each tool's name to the schema of its parameters.
         self.tools = tools
         self.pieces: list[Piece] = []
         self._space = ""

@@ -14,7 +14,7 @@ class ReasoningFormat:
     openers: tuple[str, ...]
     closers: tuple[str, ...]
     clue: str
-    # Markers around the answer, which are dropped.
+    # These markers surround the answer, and are dropped.
     wrappers: tuple[str, ...] = ()
     # The model reasons from its first token, unless the prompt has closed its reasoning.
     implied: bool = False
@@ -46,7 +46,7 @@ REASONING_PARSERS = (*REASONING_FORMATS, GPT_OSS)
 
 
 def detect_parsers(template: str) -> tuple[str | None, str | None]:
-    """The names of the tool parser and the reasoning parser that a chat template calls for."""
+    """Returns the names of the tool parser and the reasoning parser that a chat template calls for."""
     if _HARMONY_CLUE in template:
         return HARMONY, GPT_OSS
     calls = (name for name, form in CALL_FORMATS.items() if re.search(form.clue, template))
@@ -56,7 +56,7 @@ def detect_parsers(template: str) -> tuple[str | None, str | None]:
 
 @dataclass(frozen=True)
 class Syntax:
-    """What to expect of the answers to one request."""
+    """Says what to expect of the answers to one request."""
 
     calls: CallFormat | None = None
     reasoning: ReasoningFormat | None = None

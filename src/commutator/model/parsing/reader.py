@@ -1,4 +1,4 @@
-"""The machine that every format shares.
+"""Lets every format read text that arrives in pieces as if it were all there.
 
 A format is a generator that reads from a Reader. A step that cannot be decided yet suspends it until more text comes,
 so the result never depends on where the text was cut.
@@ -18,7 +18,7 @@ SPACE = re.compile(r"\s*")
 
 @lru_cache(256)
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """One for a marker or the start of one at the text's end, and one for whole markers only."""
+    """The first pattern also matches the start of a marker at the text's end, and the second only whole markers."""
     whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
     starts = "|".join({re.escape(marker[:end]) for marker in markers for end in range(1, len(marker))}) or "(?!)"
     return re.compile(rf"(?P<start>{starts})\Z|{whole}"), re.compile(whole)
@@ -38,7 +38,7 @@ class Reader:
         return read
 
     def peek(self) -> Steps[str]:
-        """The next character, or nothing at the end."""
+        """Returns the next character, or nothing at the end."""
         while not self.text and not self.ended:
             yield
         return self.text[:1]
@@ -48,14 +48,14 @@ class Reader:
         return self.advance()
 
     def take(self, *markers: str) -> Steps[str | None]:
-        """The marker that comes next, if one does."""
+        """Consumes and returns the marker that comes next, if one does."""
         yield from self.peek()
         while (found := _patterns(markers)[self.ended].match(self.text)) and found.lastgroup:
             yield
         return self.advance(found.end()) if found else None
 
     def until(self, markers: tuple[str, ...], emit: Emit) -> Steps[str | None]:
-        """Emits the text before the first marker, and returns that marker. None at the end."""
+        """Emits the text before the first marker, and returns that marker, or None at the end."""
         patterns = _patterns(markers)
         while True:
             found = patterns[self.ended].search(self.text)
@@ -80,11 +80,11 @@ class Reader:
         return self.span(SPACE)
 
     def after(self, characters: re.Pattern[str]) -> Steps[str]:
-        """`peek`, after any of these."""
+        """Skips any of these characters, and then peeks."""
         yield from self.span(characters)
         return (yield from self.peek())
 
     def then(self, *markers: str) -> Steps[str | None]:
-        """`take`, after any white space."""
+        """Skips white space, and then takes a marker."""
         yield from self.space()
         return (yield from self.take(*markers))

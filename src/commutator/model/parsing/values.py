@@ -57,7 +57,7 @@ def json_text(reader: Reader) -> Steps[str | None]:
 def loaded(text: str | None, otherwise: Any = None) -> Any:
     with suppress(ValueError, RecursionError):
         value = json.loads(text or "")
-        # Refuses NaN, and the escape of half a character.
+        # This refuses NaN, and the escape of half a character.
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
         return value
     return otherwise
@@ -70,7 +70,7 @@ def python_value(reader: Reader, emit: Emit) -> Steps[bool]:
         yield from reader.space()
         character = yield from reader.peek()
         if closers and character and character in ",:":
-            # Held back, because JSON allows none before a closing bracket.
+            # The comma is held back, because JSON allows none before a closing bracket.
             comma = reader.advance() + " "
             continue
         if closers and character and character in ")]}":
@@ -94,7 +94,7 @@ def python_value(reader: Reader, emit: Emit) -> Steps[bool]:
 
 
 def bare_value(text: str) -> str:
-    """JSON for a value that was written without quotes: itself if it can be, or else a string."""
+    """Returns a value that was written without quotes as it is if it is JSON, and otherwise as a JSON string."""
     word = _CONSTANTS.get(text.strip(), text.strip())
     if loaded(word, ...) is not ...:
         return word

@@ -25,7 +25,7 @@ _TIMEOUT_S = 600
 
 
 def converted(folder: Path, model_type: object, trust_remote_code: bool) -> Path:
-    """A folder with the special tokens, and tokenizer.json or, for a tokenizer that is Python code, its vocabulary."""
+    """Returns a folder with the special tokens, and tokenizer.json or the vocabulary of a tokenizer that is code."""
     sources = sorted(path for path in folder.iterdir() if _SOURCES.fullmatch(path.name) and path.is_file())
     contents = [(path.name, digest_of(path.read_bytes())) for path in sources]
 
@@ -54,7 +54,7 @@ def _vocabulary(tokenizer: Any) -> VocabularyTable:
 
     added = {token_id: str(token) for token_id, token in tokenizer.added_tokens_decoder.items()}
     special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
-    # Decoded after another token, because decoders drop the leading space of the first one.
+    # Each token is decoded after another, because decoders drop the leading space of the first one.
     lead = tokenizer.encode("a", add_special_tokens=False)
     lead_text = decode(lead)
     pieces = []
@@ -70,7 +70,7 @@ def _vocabulary(tokenizer: Any) -> VocabularyTable:
 
 def _main(folder: Path, destination: Path, trust_remote_code: bool) -> None:
     if not trust_remote_code:
-        # Saves seconds, and transformers' own tokenizers do not need it.
+        # Hiding torch saves seconds, and transformers' own tokenizers do not need it.
         sys.modules["torch"] = None  # type: ignore[assignment]
     tokenizer = load_tokenizer(folder, trust_remote_code)
     if hasattr(tokenizer, "backend_tokenizer") and type(tokenizer).__module__.startswith("transformers."):

@@ -1,4 +1,4 @@
-"""Token ids to text, one token at a time."""
+"""Turns token ids into text, one token at a time."""
 
 import codecs
 import re
@@ -20,7 +20,7 @@ _ALPHABET = _byte_level_alphabet()
 
 
 def bytes_of_partial_token(token: str | bytes) -> bytes:
-    """For a token that is not whole characters, whichever way its tokenizer writes bytes."""
+    """Returns the bytes of a token that is not whole characters, however its tokenizer writes them."""
     if isinstance(token, bytes):
         return token
     if match := _BYTE_TOKEN.fullmatch(token):
@@ -36,7 +36,7 @@ class VocabularyTable(Struct):
 
 
 class Vocabulary(dict[int, str | bytes]):
-    """What each token adds to an answer: text, or bytes that are not whole characters. Filled as tokens are met."""
+    """Maps each token to its text, or to bytes if it is not whole characters. It fills as tokens are met."""
 
     def __init__(self, source: tokenizers.Tokenizer | VocabularyTable, shown: frozenset[str] = frozenset()) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Vocabulary(dict[int, str | bytes]):
         self._hidden = {token_id for text, token_id in self.special.items() if text not in shown}
 
     def showing(self, markers: tuple[str, ...]) -> "Vocabulary":
-        """The same, except that these special tokens give their text."""
+        """Returns a vocabulary in which these special tokens give their text."""
         if markers and markers not in self._views:
             self._views[markers] = Vocabulary(self._source, frozenset(markers))
         return self._views[markers] if markers else self
@@ -80,7 +80,7 @@ class Vocabulary(dict[int, str | bytes]):
         return piece
 
     def bytes_of(self, token_id: int) -> bytes:
-        """Empty for an id outside the vocabulary, which a model with a padded output layer can produce."""
+        """An id outside the vocabulary has no bytes. A model with a padded output layer can produce one."""
         if isinstance(self._source, VocabularyTable):
             return self._source.pieces[token_id] if 0 <= token_id < self.size else b""
         token: str | None = self._source.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
@@ -93,12 +93,12 @@ class Vocabulary(dict[int, str | bytes]):
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         decoder = self._source.decoder
-        # Decoded after another token, because decoders drop the leading space of the first one.
+        # The token is decoded after another, because decoders drop the leading space of the first one.
         return (str(decoder.decode(["a", token])).removeprefix("a") if decoder else " " + token).encode()
 
 
 class Detokenizer:
-    """One stream's state: the bytes of a character that is not complete yet."""
+    """Decodes one stream, and keeps the bytes of a character that is not complete yet."""
 
     __slots__ = ("_partial", "_vocabulary")
 

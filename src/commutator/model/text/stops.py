@@ -15,7 +15,7 @@ class StopFinder:
         self.found: str | None = None
 
     def push(self, piece: str) -> str:
-        """The text that is now safe to show."""
+        """Returns the text that is now safe to show."""
         if not self._held and self._first_characters.isdisjoint(piece):
             return piece
         text = self._held + piece

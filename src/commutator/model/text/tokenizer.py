@@ -1,4 +1,4 @@
-"""Text to packed token ids."""
+"""Turns text into packed token ids."""
 
 import ctypes
 import logging
@@ -13,7 +13,7 @@ from commutator.protocol.messages import pack_tokens
 
 log = logging.getLogger(__name__)
 
-# Text on which tokenizers tend to differ: runs of spaces and digits, case, combining marks, other scripts.
+# Tokenizers tend to differ on such text: runs of spaces and digits, case, combining marks, other scripts.
 PROBES = (
     "Hello, world! It's 2024; we'LL see.",
     "  leading and trailing  ",

@@ -14,7 +14,7 @@ _MAX_MARKERS = 8
 
 
 def safe_markers(added: Sequence[AddedToken], template: str) -> list[str]:
-    """The tokens that a template prints, and before which text can be cut with no change to its ids.
+    """Returns the tokens that a template prints, and before which text can be cut with no change to its ids.
 
     A tokenizer cuts text at its added tokens first. That fails only for one that depends on what precedes it, or that
     another added token can overlap.
@@ -35,7 +35,7 @@ class TokenizerCache:
     def __init__(self, markers: list[str], encode: Callable[[str], bytes]) -> None:
         self._markers = markers
         self._encode = encode
-        # Least recently used first. With the salt, so that timing tells a tenant nothing of another's prompts.
+        # The least recently used comes first. Keys hold the salt, so that timing gives no tenant's prompts away.
         self._ids: OrderedDict[tuple[str, str], bytes] = OrderedDict()
         self._bytes = 0
         self._lock = Lock()

@@ -1,1 +1,1 @@
-"""Where discovery keeps its records: memory, a folder, etcd or NATS."""
+"""Keeps discovery's records in memory, in a folder, in etcd or in NATS."""

@@ -1,4 +1,4 @@
-"""Discovery on etcd. It uses aetcd's generated stubs on a channel of our own, since aetcd's client has no TLS."""
+"""Keeps discovery in etcd. It uses aetcd's generated stubs on our own channel, since aetcd's client has no TLS."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Discovery in a local directory.
+"""Keeps discovery in a local directory.
 
 Each lease is a folder that its process holds a lock on. The kernel drops the lock when the process dies, so there is
 no heartbeat to miss: a busy worker stays listed, and a killed one is gone at the next look.
@@ -31,7 +31,7 @@ _LEASE_NAME = re.compile(_LEASE + "[0-9a-f]{16}")
 
 
 def default_directory() -> Path:
-    """The same folder for every terminal of one user, and closed to other users, who could plant workers in it."""
+    """Every terminal of one user gets the same folder. It is closed to other users, who could plant workers in it."""
     directory = Path(tempfile.gettempdir()) / f"commutator-{os.getuid()}"
     directory.mkdir(mode=0o700, exist_ok=True)
     status = directory.lstat()
@@ -121,7 +121,7 @@ class FileStore(Store):
         self._lease.write(name, content)
 
     def _repair(self) -> None:
-        """Put back what was removed from under us, as cleaners of the temporary folder do."""
+        """Puts back what was removed from under us, as cleaners of the temporary folder do."""
         assert self._lease is not None
         if not self._lease.folder.exists():
             lost, self._lease = self._lease, _Lease(self._directory)
@@ -162,7 +162,7 @@ def _entries(folder: Path, prefix: str | tuple[str, ...]) -> list[Path]:
 
 
 def _remove_lease(folder: Path) -> None:
-    """Only files of our own naming, since the user chose the directory and may keep other things in it."""
+    """Removes only files that we named, since the user chose the directory and may keep other things in it."""
     with suppress(OSError):
         for file in _entries(folder, (_RECORD, _BLOB, _DRAFT)):
             file.unlink(missing_ok=True)
@@ -173,14 +173,14 @@ class _Lease:
     def __init__(self, directory: Path) -> None:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         name = secrets.token_hex(8)
-        # Locked before it gets its real name, or a watcher could take it for a dead one.
+        # The folder is locked before it gets its real name, or a watcher could take it for a dead one.
         draft = directory / f"new-{name}"
         draft.mkdir()
         descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         self.folder = draft.rename(directory / (_LEASE + name))
         self._unlock = weakref.finalize(self, os.close, descriptor)
-        # A forked helper shares the lock, and would keep a dead worker listed.
+        # A forked child shares the lock, and would keep a dead worker listed.
         os.register_at_fork(after_in_child=self._unlock)
 
     def write(self, name: str, content: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Discovery on NATS JetStream.
+"""Keeps discovery in NATS JetStream.
 
 NATS has no leases. Records live in a bucket that forgets them after LEASE_S, and their owners keep writing them again.
 It forgets silently, so a watcher keeps the time itself.

@@ -1,4 +1,4 @@
-"""Discovery within one process."""
+"""Keeps discovery within one process."""
 
 import asyncio
 from collections.abc import AsyncGenerator

@@ -1,4 +1,4 @@
-"""Between GPUs of one host, by CUDA IPC.
+"""Moves bytes between the GPUs of one host, by CUDA IPC.
 
 A handle opens a whole allocation, and torch packs many tensors into one. So the bytes go through a buffer of their own.
 """
@@ -25,7 +25,7 @@ def usable(link: socket.socket, region: Region) -> bool:
 
 
 def send(link: socket.socket, region: Region) -> bool:
-    """False if the peer cannot open the buffer, as when it does not see this GPU."""
+    """Returns False if the peer cannot open the buffer, as when it does not see this GPU."""
     _enter_context(region)
     buffer, handle = ctypes.c_uint64(), _Handle()
     _call("cuMemAlloc_v2", ctypes.pointer(buffer), ctypes.c_size_t(region.size))
@@ -69,7 +69,7 @@ def _enter_context(region: Region) -> None:
 
 @cache
 def _primary_context(gpu: int) -> ctypes.c_void_p:
-    """The one that torch uses."""
+    """The primary context is the one that torch uses."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _call("cuDeviceGet", ctypes.pointer(device), gpu)
     _call("cuDevicePrimaryCtxRetain", ctypes.pointer(context), device)

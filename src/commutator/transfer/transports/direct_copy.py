@@ -1,4 +1,4 @@
-"""One copy, straight out of another process's memory. The kernel allows it only to who could debug that process."""
+"""Copies straight out of another process's memory. The kernel allows that only to a user who could debug it."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ _Range = ctypes.c_size_t * 2
 
 
 def read_from_peer(link: socket.socket, address: int, view: memoryview, on_progress: Callable[[], object]) -> bool:
-    """False if it is not allowed. Only the receiver copies, so nobody writes to memory that is not their own."""
+    """Returns False if it is not allowed. Only the receiver copies, so nobody writes to another's memory."""
     pid, user, _ = _CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     if not pid or user != os.geteuid():
         return False

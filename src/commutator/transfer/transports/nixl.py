@@ -25,7 +25,7 @@ def installed() -> bool:
 
 @cache
 def _agent(role: str) -> Any:
-    """Started on first use, since it opens ports. An agent cannot be its own peer, hence one for each role."""
+    """An agent starts on first use, since it opens ports. It cannot be its own peer, so each role has one."""
     from nixl._api import nixl_agent, nixl_agent_config
 
     return nixl_agent(f"commutator-{role}-{secrets.token_hex(8)}", nixl_agent_config(backends=["UCX"]))
@@ -63,7 +63,7 @@ def _turn(check_link: Callable[[], object]) -> Iterator[None]:
 
 
 def move(target: NixlTarget, view: memoryview, *, writes: bool, check_link: Callable[[], object]) -> None:
-    """One at a time: a peer's memory keys can only be forgotten all together, and an address may be offered again."""
+    """Moves take turns: a peer's memory keys can only be forgotten together, and an address may be offered again."""
     with _turn(check_link), _registered("peer", view) as (agent, _):
         remote = agent.add_remote_agent(target.metadata)
         try:

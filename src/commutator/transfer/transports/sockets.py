@@ -1,4 +1,4 @@
-"""The ways in which bytes travel once both sides agree. All of it blocks, and none of it holds the GIL for long."""
+"""Moves bytes over TCP, or on one host by a direct copy or through shared memory. None of it holds the GIL for long."""
 
 import ctypes
 import fcntl
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from commutator.transfer.region import address_of
 from commutator.transfer.transports.direct_copy import read_from_peer
 
-# Small enough to stay in the processor's cache between one side's copy and the other's.
+# A slot is small enough to stay in the processor's cache between one side's copy and the other's.
 _SLOT_BYTES = 1 << 20
 _SLOTS = 4
 _RING_BYTES = _SLOTS * _SLOT_BYTES
@@ -39,7 +39,7 @@ def send(link: socket.socket, view: memoryview) -> None:
         if view and not _let_peer_read(link, view):
             _send_through_memory(link, view)
     else:
-        # In parts, since the socket's timeout covers a whole `sendall`.
+        # The bytes go in parts, since the socket's timeout covers a whole `sendall`.
         for start in range(0, len(view), _RING_BYTES):
             link.sendall(view[start : start + _RING_BYTES])
 

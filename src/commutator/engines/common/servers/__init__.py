@@ -1,1 +1,1 @@
-"""What the adapters for engines in other processes share."""
+"""Starts, calls and watches over engines that are servers in other processes."""

@@ -1,4 +1,4 @@
-"""An engine's server that this worker starts."""
+"""Starts an engine's server under the guard, and stops it."""
 
 import asyncio
 import os
@@ -22,7 +22,7 @@ _EXIT_S = 2.5
 
 
 def find_program(name: str, advice: str, *other_folders: Path) -> str:
-    """On PATH, or beside our Python in an environment that was not activated."""
+    """Looks on PATH, and also beside our Python in case its environment was not activated."""
     folders = [os.environ.get("PATH", os.defpath), Path(sys.executable).parent, *other_folders]
     if found := shutil.which(name, path=os.pathsep.join(map(str, folders))):
         return found
@@ -35,7 +35,7 @@ def free_port() -> int:
 
 
 def choose_address(arguments: Arguments, port_flag: str = "port") -> tuple[int, str]:
-    """The port that a server will listen on, and the HOST:PORT at which to reach it."""
+    """Returns the port that a server will listen on, and the HOST:PORT at which to reach it."""
     port = arguments.number(port_flag) or free_port()
     host = arguments.value("host") or LOOPBACK
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
@@ -56,7 +56,7 @@ class ServerProcess:
                 stdin=subprocess.PIPE,
                 stdout=self._output.descriptor,
                 stderr=self._output.descriptor,
-                # Out of reach of Ctrl-C and of whatever kills the worker's group, so that it can still tidy up.
+                # The guard must outlive Ctrl-C and whatever kills the worker's group, so that it can tidy up.
                 start_new_session=True,
             )
         finally:

@@ -12,7 +12,7 @@ from commutator.model.gguf.file import BLOCKS
 
 Bytes = NDArray[np.uint8]
 Halves = NDArray[np.float16]
-# Codes, scales and minimums. Each has a row for each block.
+# The fields are codes, scales and minimums. Each has a row for each block.
 _Fields = tuple[Bytes, Halves, Halves | None]
 
 FORMATS: dict[str, Format] = {

@@ -1,4 +1,4 @@
-"""What a GGUF's tensors are called in a transformers checkpoint, and which files are refused. It needs no torch."""
+"""Maps a GGUF's tensor names to transformers', and refuses files that cannot run. It needs no torch."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ _GPT2_LAYER = {
 
 
 def gguf_refusal(path: Path) -> str | None:
-    """Why the built-in engine cannot run this file, as a clause. A damaged file raises a SetupError."""
+    """Returns a clause that says why the built-in engine cannot run this file. A damaged file raises SetupError."""
     header = read_header(path)
     header.check_whole()
     return header_refusal(header)
@@ -90,7 +90,7 @@ def renamed(header: Header, config: Config) -> Iterator[tuple[str, TensorInfo]]:
 
 
 def _layer_parts(stem: str, tensor: TensorInfo, names: dict[str, str], config: Config) -> list[tuple[str, TensorInfo]]:
-    """Empty for an unknown tensor. Outside Phi-3 and GPT-2, `attn_qkv` comes from the converter's --fuse-qkv."""
+    """An unknown tensor has no parts. Outside Phi-3 and GPT-2, `attn_qkv` comes from the converter's --fuse-qkv."""
     count = tensor.shape[0]
     if stem in names:
         if stem.endswith("_exps"):

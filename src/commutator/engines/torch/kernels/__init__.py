@@ -1,1 +1,1 @@
-"""The operations that a model is made of, in three implementations: reference PyTorch, compiled CPU and Triton."""
+"""Implements a model's operations three times: in plain PyTorch, in compiled CPU code and in Triton."""

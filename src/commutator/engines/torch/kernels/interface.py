@@ -1,4 +1,4 @@
-"""What a set of kernels must provide. Activations have a row for each token of the step."""
+"""Defines what a set of kernels must provide. Activations have a row for each token of the step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from commutator.engines.torch.batch import Span
 from commutator.engines.torch.cache import CacheShape, KvCache
 from commutator.engines.torch.layers import Activation, Architecture, Attention, ExpertRouter, Linear, Norm
 
-# Takes the hidden states, the rotary angles, and the kernels' own description of the batch.
+# The layers take the hidden states, the rotary angles, and the kernels' own description of the batch.
 Layers = Callable[[Tensor, Tensor, Any], Tensor]
-# Takes the hidden states, the rotary angles and the spans. Its result is valid until it is called again.
+# Bound layers take the hidden states, the rotary angles and the spans. Their result is valid until the next call.
 BoundLayers = Callable[[Tensor, Tensor, list[Span]], Tensor]
 # Work that needs several copies of a row of logits takes this many rows at a time.
 LOGIT_ROWS_AT_ONCE = 64
@@ -30,12 +30,12 @@ class StepLimits:
 class Kernels(Protocol):
     name: str
     device: torch.device
-    # Of the activations.
+    # Activations have this type.
     dtype: torch.dtype
     cache_dtype: torch.dtype
 
     def scratch_bytes(self, architecture: Architecture, limits: StepLimits) -> int:
-        """The most that a step needs beside the weights, the cache, its activations and its logits."""
+        """Returns the most that a step needs beside the weights, the cache, its activations and its logits."""
 
     def load(self, linear: Linear) -> None:
         """Reads the weights, and sets `linear.loaded`."""
@@ -62,10 +62,10 @@ class Kernels(Protocol):
         """Chooses each token's experts."""
 
     def combine(self, outputs: Tensor, routing: Any) -> Tensor:
-        """The weighted sum of each token's experts."""
+        """Returns the weighted sum of each token's experts."""
 
     def draw(self, scores: Tensor, seeds: Tensor) -> Tensor:
-        """For each row, a draw from its softmax that depends on its seed alone. It may change `scores`.
+        """Draws from each row's softmax in a way that depends on its seed alone. It may change `scores`.
 
         A row with a negative seed gets its best token.
         """

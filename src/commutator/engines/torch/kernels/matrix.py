@@ -1,4 +1,4 @@
-"""Weights on a torch device, row by row and at their stored width."""
+"""Keeps weights on a torch device, row by row and at their stored width."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from commutator.engines.torch.weights import Quantization, Quantized, Stored
 
-# Bounds the copy that quantized rows are widened into.
+# This bounds the copy that quantized rows are widened into.
 WIDENED_VALUES = 1 << 24
 
 
@@ -19,9 +19,9 @@ class Matrix:
         def empty(columns: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(stored.rows, columns, dtype=dtype, device=device)
 
-        # Plain values, or each plane of the codes with a row's first column in the lowest bits of its first byte.
+        # These are plain values, or planes of codes with a row's first column in its first byte's lowest bits.
         self.planes: list[Tensor]
-        # The scales, and the minimums if the format has them.
+        # These are the scales, and the minimums if the format has them.
         self.factors: list[Tensor] = []
         if isinstance(form, Quantization):
             self.planes = [empty(self.inputs * width // 8, torch.uint8) for _, width in form.planes]
@@ -45,7 +45,7 @@ class Matrix:
         return Quantized(form, codes, *(factor[which] for factor in self.factors)).widen().to(dtype)
 
     def runs(self, expert: int, dtype: torch.dtype) -> Iterator[Tensor]:
-        """An expert's rows as `dtype`. They come a few at a time, unless they are stored as that."""
+        """Gives an expert's rows as `dtype`. They come a few at a time, unless they are stored as that."""
         first, last = expert * self.outputs, (expert + 1) * self.outputs
         step = self.outputs if self.format == dtype else max(1, WIDENED_VALUES // self.inputs)
         for start in range(first, last, step):

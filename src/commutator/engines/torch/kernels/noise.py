@@ -1,4 +1,4 @@
-"""Gumbel noise: the largest of score plus noise is a draw from the softmax.
+"""Makes Gumbel noise. The largest of score plus noise is a draw from the softmax.
 
 It is a hash of a seed and a token id, which every set of kernels computes in the same way. So batching, preemption,
 speculation and a move to another worker leave a draw unchanged.
@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-# MurmurHash3's finalizer: each step shifts, combines and multiplies, in 32 bits.
+# This is MurmurHash3's finalizer. Each step shifts, combines and multiplies, in 32 bits.
 MIX = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))
-# The largest float32 below 1.
 BELOW_ONE = 1 - 2**-24
 _WORD = 0xFFFFFFFF
 
 
 def seed_at(seed: int, position: int) -> int:
-    """Never negative."""
+    """The result is never negative."""
     return xxh3_64_intdigest(struct.pack("<QQ", seed % (1 << 64), position)) >> 1
 
 
 def gumbel(seeds: Tensor, width: int) -> Tensor:
-    """A row for each seed. It is zero where the seed is negative."""
+    """Makes a row of noise for each seed. The row is zero if the seed is negative."""
     bits = torch.arange(width, device=seeds.device)[None]
     for half in (seeds & _WORD, seeds >> 32 & _WORD):
         bits = bits ^ half[:, None]

@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch. They run on any device, and the others are checked against them."""
+"""Implements the kernels in plain PyTorch. They run on any device, and the others are checked against them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class ExpertChoice:
     """A choice is one token's use of one expert, numbered token by token."""
 
-    # (tokens, top k)
+    # The weights have the shape (tokens, top k).
     weights: Tensor
-    # The choices, sorted by expert.
+    # This lists the choices sorted by expert.
     order: Tensor
-    # Where each expert's choices start in `order`, and where the last one's end.
+    # Each expert's choices start at these places in `order`. The last entry is where they all end.
     starts: Tensor
 
 
@@ -53,7 +53,7 @@ class ReferenceKernels:
         linear.loaded = [Matrix(part, self.device) for part in linear.parts]
 
     def allocate_cache(self, shape: CacheShape, blocks: int, block_size: int) -> KvCache:
-        # Not zeroed, so that host memory is committed only as it is used.
+        # The cache is not zeroed, so that host memory is committed only as it is used.
         sizes = (shape.layers, 2, blocks, block_size, shape.kv_heads, shape.head_size)
         return KvCache(*torch.empty(sizes, dtype=self.cache_dtype, device=self.device).unbind(1))
 

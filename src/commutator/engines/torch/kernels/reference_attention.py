@@ -1,4 +1,4 @@
-"""Attention over the paged cache in plain PyTorch. It works on a copy of each sequence's keys and values."""
+"""Computes attention in plain PyTorch, on a copy of each sequence's keys and values."""
 
 import torch
 from torch import Tensor
@@ -9,22 +9,22 @@ from commutator.engines.torch.cache import KvCache
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.layers import Attention
 
-# Bounds the memory of the copy that a group of decoding sequences attends to.
+# This bounds the memory of the copy that a group of decoding sequences attends to.
 _GATHERED_TOKENS = 1 << 15
-# Bounds the memory of the scores, and so how many queries attend at once.
+# This bounds the memory of the scores, and so how many queries attend at once.
 _SCORES = 1 << 26
 # Padding this short costs less than another group would.
 _FREE_PADDING_TOKENS = 64
 
 
 def attention_bytes(attention: Attention, context_length: int) -> int:
-    """Four float32 copies of the scores, and the keys and values."""
+    """Attention needs four float32 copies of the scores, and the keys and values."""
     tokens = max(context_length, _GATHERED_TOKENS)
     return 16 * max(_SCORES, tokens * attention.heads) + 8 * tokens * attention.kv_heads * attention.head_size
 
 
 class _Group:
-    """Sequences with the same number of new tokens, which attend in one call."""
+    """Sequences with the same number of new tokens form a group, and attend in one call."""
 
     def __init__(self, members: list[tuple[int, Span]], cache: KvCache) -> None:
         size, device = cache.block_size, cache.keys.device
@@ -48,7 +48,7 @@ class _Group:
             cached.index_select(0, self._slots).unflatten(0, (sequences, -1)).transpose(1, 2)
             for cached in (keys, values)
         )
-        # By sequence, KV head, the query heads that share it, and token.
+        # Queries are indexed by sequence, KV head, the query heads that share it, and token.
         grouped = queries.view(sequences, count, attention.kv_heads, -1, attention.head_size).permute(0, 2, 3, 1, 4)
         step = max(1, _SCORES // (sequences * attention.heads * self._length))
         parts = [
@@ -79,7 +79,7 @@ class _Group:
 
 
 class PagedBatch:
-    """Where one step's tokens live in the cache. Built once, and used by every layer."""
+    """Records where one step's tokens live in the cache. It is built once, and used by every layer."""
 
     def __init__(self, spans: list[Span], cache: KvCache) -> None:
         self._cache = cache

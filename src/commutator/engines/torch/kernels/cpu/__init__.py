@@ -1,1 +1,1 @@
-"""Kernels that LLVM compiles for the CPU at hand."""
+"""LLVM compiles these kernels for the CPU at hand."""

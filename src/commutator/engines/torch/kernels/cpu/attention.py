@@ -1,4 +1,4 @@
-"""Attention that reads the paged cache in place.
+"""Computes attention by reading the paged cache in place.
 
 In a block, each head has its keys column by column and then its values token by token, so both products run along
 vectors. Keys are taken in segments that start at fixed positions, and the segments' results are merged in order. So a
@@ -20,9 +20,9 @@ from commutator.engines.torch.kernels.cpu.functions import exp, tanh
 _SEGMENT = 256
 # The rows of a tile are its tokens times the query heads that share a KV head. Each key is read once for them all.
 _TILE_ROWS = 48
-# The most results of single segments that wait to be merged, counted in tokens.
+# At most this many tokens' results for single segments wait to be merged.
 _PARTIAL_TOKENS = 1024
-# Finite, so that a row which has seen no key yet gives weights of 0 and not NaN.
+# This is finite, so that a row which has seen no key yet gives weights of 0 and not NaN.
 _LOWEST = -1e30
 _LARGEST_HALF = 65504.0
 
@@ -45,7 +45,7 @@ class Shape:
 
     @property
     def half_bytes(self) -> int:
-        """What one head's keys take in a block, and its values too."""
+        """One head's keys take this many bytes in a block, and so do its values."""
         return self.block_size * self.size * self.cache_dtype.itemsize
 
     @property
@@ -55,21 +55,21 @@ class Shape:
 
 
 class _Tile(NamedTuple):
-    """A run of one sequence's new tokens, and the segments that they attend to."""
+    """A tile is a run of one sequence's new tokens, with the segments that they attend to."""
 
     row: Value
     tokens: Value
     position: Value
-    # Where the sequence's blocks start in the tables.
+    # The sequence's blocks start at this place in the tables.
     table: Value
     first_segment: Value
     end_segment: Value
-    # Where its states go among the partial ones, in tokens. It is -1 for a tile that is finished at once.
+    # The tile's states start this many tokens into the partial ones. It is -1 if the tile is finished at once.
     partial: Value
 
 
 class CpuBatch:
-    """A step's tiles. The kernels find them through `header`, whose address stays the same."""
+    """Holds a step's tiles. The kernels find them through `header`, whose address stays the same."""
 
     SLOTS, TABLES, TILES, TILE_COUNT, JOINS, JOIN_COUNT = range(6)
 
@@ -157,14 +157,14 @@ def rotate_and_store(
 
 
 class _Head:
-    """One KV head's part of a sequence's blocks."""
+    """Reads one KV head's part of a sequence's blocks."""
 
     def __init__(self, task: Task, shape: Shape, first: Value, block_bytes: Value, table: Value, end: Value) -> None:
         self._task, self._shape, self._item = task, shape, shape.cache_dtype.itemsize
         self._first, self._block_bytes, self._table, self._end = first, block_bytes, table, end
 
     def _block(self, position: Value) -> Value:
-        """Past the sequence's end it gives the last block, whose scores are then masked."""
+        """Past the sequence's end this gives the last block, whose scores are then masked."""
         number = position.min(self._end - 1) // self._shape.block_size
         return self._first + self._task.load_int(self._table, number) * self._block_bytes
 
@@ -198,7 +198,7 @@ class _Head:
                     task.store(own + (position + half * task.lanes) * 4, total.value)
 
     def weigh_values(self, weights: list[Value], start: Value, end: Value, states: list[Value]) -> None:
-        """It reads only slots that are written, since even a weight of 0 would not hide a NaN."""
+        """Reads only slots that are written, since even a weight of 0 would not hide a NaN."""
         task, shape, row_bytes = self._task, self._shape, self._shape.size * self._item
         # With few rows, more columns at once keep the multipliers busy.
         vectors = max(2, min(8, 2 ** int(math.log2((task.target.registers - 4) // len(weights)))))

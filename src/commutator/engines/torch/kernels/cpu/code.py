@@ -44,7 +44,7 @@ def _comparison(symbol: str) -> Callable[..., "Value"]:
 
 
 class Value:
-    """A number or a vector in the compiled function. `//`, `%` and `>>` take integers as unsigned."""
+    """A value is a number or a vector in the compiled function. `//`, `%` and `>>` take integers as unsigned."""
 
     def __init__(self, code: "Code", value: Any) -> None:
         self.code, self.ir = code, value
@@ -79,7 +79,7 @@ class Value:
         return (self + divisor - 1) // divisor
 
     def times_plus(self, factor: Operand, addend: Operand) -> "Value":
-        """A fused multiply-add."""
+        """Multiplies and adds in one fused operation."""
         operands = self.code.alike(self, factor, addend)
         return operands[0].apply("fma", *operands[1:])
 
@@ -102,7 +102,7 @@ class Value:
         return Value(self.code, getattr(self.code.builder, how)(self.ir, self._shaped(element)))
 
     def view(self, element: Type, lanes: int | None = None) -> "Value":
-        """The same bits, read as another type."""
+        """Reads the same bits as another type."""
         target = vector(element, lanes) if lanes else self._shaped(element)
         return Value(self.code, self.code.builder.bitcast(self.ir, target))
 
@@ -111,7 +111,7 @@ class Value:
         return Value(self.code, single).pick([0] * lanes)
 
     def pick(self, lanes: range | list[int], following: "Value | None" = None) -> "Value":
-        """A vector of these lanes. Those of `following` are numbered after this one's."""
+        """Makes a vector of these lanes. Those of `following` are numbered after this one's."""
         mask = vector(I32, len(lanes))(list(lanes))
         second = self if following is None else following
         return Value(self.code, self.code.builder.shuffle_vector(self.ir, second.ir, mask))
@@ -154,7 +154,7 @@ class Variable:
 
 
 class Code:
-    """A function that is being written. Its arguments and its result are 64-bit integers."""
+    """Builds one function, whose arguments and result are 64-bit integers."""
 
     def __init__(self, module: Any, name: str, argument_count: int) -> None:
         function = ir.Function(module, ir.FunctionType(I64, [I64] * argument_count), name)
@@ -176,7 +176,7 @@ class Code:
         return self.value(0, vector(element, lanes))
 
     def counting(self, lanes: int) -> Value:
-        """0, 1, 2 and so on, in 32 bits."""
+        """Makes a vector of 0, 1, 2 and so on, in 32 bits."""
         return Value(self, vector(I32, lanes)(list(range(lanes))))
 
     def alike(self, *operands: Operand) -> list[Value]:
@@ -191,7 +191,7 @@ class Code:
         return Value(self, self.builder.load(self._pointer(address), align=1, typ=of))
 
     def load_int(self, address: Value, index: Operand = 0) -> Value:
-        """An element of an array of 32-bit integers."""
+        """Loads an element of an array of 32-bit integers."""
         return self.load(address + index * 4, I32).to(I64)
 
     def store(self, address: Value, value: Value) -> None:
@@ -247,7 +247,7 @@ class Code:
             counter.value = current + step
 
     def in_runs(self, length: int, lanes: int) -> Iterator[tuple[Value, int]]:
-        """Each run's start and length. The caller's body is written once for the full runs, and once for the rest."""
+        """Gives each run's start and length. The caller's body is written once for full runs, and once for the rest."""
         full, rest = divmod(length, lanes)
         if full:
             with self.loop(0, full * lanes, lanes) as start:

@@ -29,7 +29,7 @@ _LOCK = threading.Lock()
 class CpuTarget:
     cpu: str
     features: str
-    # Of float32, in a vector register.
+    # A vector register holds this many float32 values.
     lanes: int
     registers: int
 
@@ -38,13 +38,13 @@ class CpuTarget:
 
     @property
     def row_counts(self) -> tuple[int, ...]:
-        """The numbers of rows that a product is compiled for. The largest fills the registers with two sums a row."""
+        """A product is compiled for these numbers of rows. The largest fills the registers with two sums a row."""
         return (1, 2, 3, 4, 5, 6) if self.registers == 16 else (1, 2, 3, 4, 6, 8, 12)
 
 
 @cache
 def host() -> CpuTarget | None:
-    """None for a CPU that the kernels are not written for."""
+    """Returns None for a CPU that the kernels are not written for."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
@@ -61,7 +61,7 @@ def host() -> CpuTarget | None:
 
 
 class Task(Code):
-    """The function of a kernel. Its work is cut into tasks, and each call does one and returns how many there are."""
+    """A kernel's work is cut into tasks. Each call of its function does one, and returns how many there are."""
 
     def __init__(self, module: Any, name: str, target: CpuTarget) -> None:
         super().__init__(module, name, 4)
@@ -107,7 +107,7 @@ class Kernel:
     names: tuple[str, ...]
 
     def words(self, arguments: dict[str, Tensor | int | float | None]) -> list[int]:
-        """The kernel's address and then its arguments, as a program holds them."""
+        """Returns the kernel's address and then its arguments, as a program holds them."""
         assert len(arguments) == len(self.names)
         return [self.address, *(_word(arguments[name]) for name in self.names)]
 

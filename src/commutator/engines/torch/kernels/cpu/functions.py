@@ -1,4 +1,4 @@
-"""Elementary functions on float32 vectors, good to about one part in ten million."""
+"""Computes elementary functions on float32 vectors, to about one part in ten million."""
 
 import math
 from functools import reduce
@@ -8,10 +8,10 @@ from commutator.engines.torch.kernels.cpu.code import F32, I32, Value
 # Below this the exponential counts as 0. Its products would soon be subnormal, which many CPUs handle slowly.
 _LEAST_EXPONENT = -60.0
 _GREATEST_EXPONENT = 88.0
-# ln 2 in two parts. The first has few bits, so that its multiples are exact.
+# ln 2 is kept in two parts. The first has few bits, so that its multiples are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-# Abramowitz and Stegun, formula 7.1.26.
+# These constants are from Abramowitz and Stegun, formula 7.1.26.
 _ERF_SLOPE = 0.3275911
 _ERF_TERMS = [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
 
@@ -22,7 +22,7 @@ def _polynomial(x: Value, terms: list[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """It is exactly 1 at 0."""
+    """The result is exactly 1 at 0."""
     bounded = x.max(_LEAST_EXPONENT).min(_GREATEST_EXPONENT)
     twos = (bounded * math.log2(math.e)).apply("rint")
     rest = twos.times_plus(-_LN2_LOW, twos.times_plus(-_LN2_HIGH, bounded))
@@ -31,7 +31,7 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """For positive numbers."""
+    """The argument must be positive."""
     # Taking away the bits of the square root of a half leaves a mantissa on either side of 1.
     biased = (x.view(I32) + (0x3F800000 - 0x3F3504F3)) >> 23
     mantissa = (x.view(I32) - ((biased - 127) << 23)).view(F32)
@@ -41,7 +41,7 @@ def log(x: Value) -> Value:
 
 
 def minus_log_of_rest(x: Value) -> Value:
-    """`-log(1 - x)`, which stays exact for a tiny `x`."""
+    """Computes `-log(1 - x)` so that it stays exact for a tiny `x`."""
     return (x < 1 / 32).select(_polynomial(x, [0, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5]), 0 - log(1 - x))
 
 

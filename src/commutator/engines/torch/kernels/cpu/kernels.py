@@ -1,4 +1,4 @@
-"""The compiled kernels behind the common interface.
+"""Puts the compiled kernels behind the common interface.
 
 The layers are called once, at start, and each call is recorded. A step replays the whole list in one call from Python.
 """
@@ -24,7 +24,7 @@ from commutator.engines.torch.kernels.interface import BoundLayers, Layers, Step
 from commutator.engines.torch.layers import Activation, Architecture, Attention, ExpertRouter, Linear, Norm
 from commutator.engines.torch.weights import Quantization
 
-# Enough tasks that the threads end together, and ones large enough for long streams of reads.
+# There must be enough tasks that the threads end together, each large enough for long streams of reads.
 _TASKS_PER_THREAD = 3
 _MOST_TASK_BYTES = 1 << 20
 _NO_WINDOW = 1 << 30
@@ -44,13 +44,13 @@ class _Routing:
 
 class _Recording:
     def __init__(self, tokens: int) -> None:
-        # Every buffer has room for this many.
+        # Every buffer has room for this many tokens.
         self.tokens = tokens
         self.calls: list[list[int]] = []
         self._unused: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def buffer(self, rows: int, columns: int, stride: int) -> Tensor:
-        """Its memory goes to a later call once Python has dropped it, so all the layers share a few buffers."""
+        """A buffer's memory is reused once Python has dropped it, so all the layers share a few buffers."""
         unused = self._unused[rows, stride]
         memory = unused.pop() if unused else torch.empty(rows, stride)
         view = memory[:, :columns]

@@ -1,4 +1,4 @@
-"""Matrix products and embedding lookups on panels."""
+"""Computes matrix products and embedding lookups on panels."""
 
 from itertools import chain
 
@@ -11,15 +11,15 @@ from commutator.engines.torch.weights import Format, Quantization
 
 # Quantized weights meet inputs that are rounded to 16 bits. A block of those ends with its scale and its sum.
 ROUNDED_BLOCK_BYTES = 2 * BLOCK + 8
-# How far ahead weights are asked for, over all of a thread's streams of reads.
+# Weights are prefetched this far ahead, summed over a thread's streams of reads.
 _PREFETCH_BYTES = 1024
-# How many panels are read at once, by the number of rows. Few rows have too few sums to keep the multipliers busy, and
-# a single stream of reads leaves the memory idle.
+# The number of rows decides how many panels are read at once. Few rows have too few sums to keep the multipliers
+# busy, and a single stream of reads leaves the memory idle.
 _STREAMS = {1: 4, 2: 2, 3: 2}
-# Half of the smallest second-level cache.
+# This is half of the smallest second-level cache.
 _TASK_BYTES = 256 << 10
 _CACHE_LINE = 64
-# Indexed by row, panel and vector.
+# Sums are indexed by row, panel and vector.
 _Sums = list[list[list[Variable]]]
 
 

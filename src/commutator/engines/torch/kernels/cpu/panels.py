@@ -1,4 +1,4 @@
-"""How weights lie in memory: at their stored width, in the order that the products read them.
+"""Lays weights out in memory at their stored width, in the order that the products read them.
 
 A panel holds two vectors' worth of a matrix's outputs, input by input. So a product reads memory straight through and
 never adds across lanes, and a row's result does not depend on the rest of its batch.
@@ -23,7 +23,7 @@ _ARENA_BYTES = 256 << 20
 
 
 def huge_pages(size: int) -> Tensor:
-    """Bytes that take memory only once they are touched. Large pages spare a stream of reads most of its page walks."""
+    """Maps bytes that take memory only once touched. Large pages spare a stream of reads most of its page walks."""
     mapped = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         mapped.madvise(mmap.MADV_HUGEPAGE)
@@ -48,9 +48,8 @@ class Arena:
 class Panels:
     format: Format
     outputs: int
-    # (experts, panels, bytes)
+    # The memory has the shape (experts, panels, bytes), and the bias (experts, outputs up to a whole panel).
     memory: Tensor
-    # (experts, outputs up to a whole panel)
     bias: Tensor
 
 
@@ -69,7 +68,7 @@ def load_panels(stored: Stored, bias: Tensor | None, lanes: int, arena: Arena) -
 
 def _packed(rows: Rows, lanes: int) -> Tensor:
     def by_panel(values: Tensor) -> Tensor:
-        """Indexed by panel, which of its two vectors, lane and column."""
+        """The result is indexed by panel, which of its two vectors, lane and column."""
         missing = -len(values) % (2 * lanes)
         return (pad(values, (0, 0, 0, missing)) if missing else values).reshape(-1, 2, lanes, values.shape[1])
 
@@ -79,7 +78,7 @@ def _packed(rows: Rows, lanes: int) -> Tensor:
     if isinstance(rows, Tensor):
         # Two bfloat16 share a 32-bit lane, and a shift or a mask widens each.
         return as_bytes(by_panel(rows).permute((0, 3, 2, 1) if rows.dtype == torch.bfloat16 else (0, 3, 1, 2)), 1)
-    # By panel, block, vector, pair of inputs, lane, and input in the pair.
+    # Codes are indexed by panel, block, vector, pair of inputs, lane, and input in the pair.
     codes = by_panel(rows.codes).unflatten(3, (-1, BLOCK // 2, 2)).permute(0, 3, 1, 4, 2, 5)
     parts = [codes ^ 128] if rows.format.bits == 8 else _planes(rows, codes.contiguous().short())
     for factors in (rows.scales, rows.minimums):
@@ -98,14 +97,14 @@ def _planes(rows: Quantized, codes: Tensor) -> list[Tensor]:
 
 
 def step_bytes(form: Format, lanes: int) -> int:
-    """What a panel takes for one input, or for one block if it is quantized."""
+    """Returns the bytes that a panel takes for one input, or for one block if it is quantized."""
     if isinstance(form, Quantization):
         return 2 * lanes * (BLOCK * form.bits // 8 + 2 * (1 + form.has_minimums) * BLOCK // form.group)
     return 2 * lanes * form.itemsize
 
 
 def read_floats(task: Task, form: torch.dtype, address: Value) -> list[Value]:
-    """A panel's weights for one input, as two vectors of float32."""
+    """Reads a panel's weights for one input, as two vectors of float32."""
     if form == torch.bfloat16:
         words = task.load(address, I32, task.lanes)
         return [(words << 16).view(F32), (words & -0x10000).view(F32)]
@@ -114,7 +113,7 @@ def read_floats(task: Task, form: torch.dtype, address: Value) -> list[Value]:
 
 
 def read_codes(task: Task, form: Quantization, block: Value, half: int, pair: int) -> Value:
-    """The signed 16-bit codes of one of a panel's vectors, for a pair of inputs. Each lane holds the pair."""
+    """Reads the signed 16-bit codes of one of a panel's vectors, for a pair of inputs. Each lane holds the pair."""
     count = 2 * task.lanes
     if form.bits == 8:
         return task.load(block + (half * BLOCK // 2 + pair) * count, I8, count).to(I16)
@@ -127,6 +126,6 @@ def read_codes(task: Task, form: Quantization, block: Value, half: int, pair: in
 
 
 def read_factors(task: Task, form: Quantization, block: Value, half: int, group: int) -> Value:
-    """The scales of one of a block's groups. The minimums count as further groups."""
+    """Reads the scales of one of a block's groups. The minimums count as further groups."""
     start = 2 * task.lanes * BLOCK * form.bits // 8
     return task.load(block + start + (2 * group + half) * 2 * task.lanes, F16, task.lanes).to(F32)

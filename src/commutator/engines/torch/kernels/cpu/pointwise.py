@@ -1,4 +1,4 @@
-"""The steps between matrix products: norms, activations, the choice of experts and the draw of a token."""
+"""Computes the steps between matrix products: norms, activations, the choice of experts and the draw of a token."""
 
 import math
 

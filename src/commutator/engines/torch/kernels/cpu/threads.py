@@ -20,7 +20,7 @@ SCRATCH_BYTES = 1 << 20
 # A call takes this many 64-bit words. Its two counters have the first cache line to themselves.
 _CALL_WORDS = 32
 _CLAIMED, _DONE, _FUNCTION, _ARGUMENTS = 0, 8, 64, 72
-# Offsets in the memory that the threads share. `_RUN` counts up, and is odd while a run is open.
+# These are offsets in the memory that the threads share. `_RUN` counts up, and is odd while a run is open.
 _RUN, _JOINED, _CALLS, _CALL_COUNT, _TOKENS = 0, 64, 128, 136, 144
 # After this many rounds of waiting, a thread offers its core to other processes at each further round.
 _SPINS = 256
@@ -75,7 +75,7 @@ def _write_lead(target: CpuTarget, module: Any, name: str) -> None:
 
 
 def _write_follow(target: CpuTarget, module: Any, name: str) -> None:
-    """It returns once there has been no run for a while."""
+    """The function that this writes returns once there has been no run for a while."""
     code = Code(module, name, 3)
     shared, _, sched_yield = code.arguments
     rounds, last = Variable(code.value(0)), Variable(code.value(0))
@@ -135,5 +135,5 @@ def _follow(wanted: threading.Event, follow: Any) -> None:
 
 @cache
 def shared_threads(target: CpuTarget) -> Threads:
-    """One set for the process, as many as torch would use."""
+    """The process has one set of threads, as many as torch would use."""
     return Threads(target, torch.get_num_threads())

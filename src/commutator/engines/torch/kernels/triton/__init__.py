@@ -1,1 +1,1 @@
-"""Kernels for NVIDIA GPUs, written in Triton."""
+"""These kernels are for NVIDIA GPUs, and are written in Triton."""

@@ -1,4 +1,4 @@
-"""Paged attention in Triton, which reads the cache in place.
+"""Computes attention in Triton by reading the paged cache in place.
 
 A tile is a run of one sequence's new tokens. A program takes a tile and one KV head, with all the query heads that
 share it as its rows, so each key is read once. Decoding has tiles of one token, too few to fill a card at a small
@@ -16,17 +16,17 @@ from commutator.engines.torch.cache import KvCache
 from commutator.engines.torch.layers import Attention
 
 _PREFILL_ROWS = 128
-# The least that a matrix instruction takes.
+# A matrix instruction takes no fewer rows than this.
 _DECODE_ROWS = 16
 _KEYS = 64
-# A few for each of an H100's 132 multiprocessors.
+# This makes a few programs for each of an H100's 132 multiprocessors.
 _PROGRAMS = 512
 _MOST_SPLITS = 16
 _NO_WINDOW = 1 << 30
 
 
 class Tiles(NamedTuple):
-    """For each tile: its first row in the step, its number of tokens, and where its sequence's blocks start."""
+    """Holds each tile's first row in the step, its number of tokens, and where its sequence's blocks start."""
 
     rows: Tensor
     counts: Tensor
@@ -83,7 +83,7 @@ def _attend(
     start += split * share
     end = tl.minimum(end, start + share)
 
-    # Finite, so that a row which has seen no key yet gives weights of 0 and not NaN.
+    # This is finite, so that a row which has seen no key yet gives weights of 0 and not NaN.
     best = tl.full((ROWS,), -1e30, tl.float32)
     total = tl.zeros((ROWS,), tl.float32)
     if SINKS:
@@ -152,7 +152,7 @@ def attend(
     output = queries.new_empty(tokens, heads * size)
     for tiles in tile_sets:
         count, decodes = len(tiles.rows), tiles.tokens_each == 1
-        # It depends on the batch's size alone, so a graph can hold it.
+        # The number of splits depends on the batch's size alone, so a graph can hold it.
         splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(_PROGRAMS, count * kv_heads))) if decodes else 1
         parts = queries.new_empty((count, heads, splits, size) if splits > 1 else 1, dtype=torch.float32)
         weights = queries.new_empty((count, heads, splits), dtype=torch.float32)

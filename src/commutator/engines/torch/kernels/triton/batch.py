@@ -1,4 +1,4 @@
-"""Where a step's tokens are, packed into one array so that one copy takes it to the device."""
+"""Packs the places of a step's tokens into one array, so that one copy takes them to the device."""
 
 from array import array
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from commutator.engines.torch.kernels.triton.attention import Tiles
 # Triton compiles a kernel anew for each alignment of its arguments, so every part starts on 16 bytes.
 _ALIGNMENT = 4
 _PARTS = 8
-# The numbers of tokens, of decode tiles and of prefill tiles.
+# A batch counts its tokens, its decode tiles and its prefill tiles.
 Counts = tuple[int, int, int]
 
 
@@ -23,7 +23,7 @@ def _aligned(length: int) -> int:
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """Views of a packed array. A graph's stay valid when the array is overwritten with another of the same counts."""
+    """Holds views of a packed array. They stay valid when it is overwritten with another of the same counts."""
 
     cache: KvCache
     positions: Tensor
@@ -63,11 +63,11 @@ def pack(spans: list[Span], block_size: int, tile_tokens: int, padded: int = 0) 
     for part in parts:
         packed += part
         packed.fromlist([0] * (_aligned(len(part)) - len(part)))
-    # Never empty, so that the blocks have an address.
+    # The blocks are never empty, so that they have an address.
     packed += blocks or array("i", [0])
     return torch.frombuffer(packed, dtype=torch.int32), (len(positions), len(parts[2]), len(parts[5]))
 
 
 def packed_length(rows: int, blocks_each: int) -> int:
-    """The most that a batch which only decodes can take."""
+    """Returns the most that a batch which only decodes can take."""
     return _PARTS * _aligned(rows) + rows * blocks_each + 1

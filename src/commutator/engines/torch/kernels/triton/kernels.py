@@ -1,4 +1,4 @@
-"""The Triton kernels behind the common interface. Whatever they do not cover stays with PyTorch."""
+"""Puts the Triton kernels behind the common interface. Whatever they do not cover stays with PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from commutator.engines.torch.kernels.triton.batch import DeviceBatch, pack, pac
 from commutator.engines.torch.kernels.triton.linear import multiply
 from commutator.engines.torch.layers import Activation, Architecture, Attention, Linear, Norm
 
-# Takes a function of fixed tensors, and gives one that repeats its work.
+# A capture takes a function of fixed tensors, and gives one that repeats its work.
 Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 # The graphs keep their activations.
 _GRAPH_BYTES = 512 << 20
@@ -86,7 +86,7 @@ class _Steps:
         self._layers, self._architecture, self._cache = layers, architecture, cache
         first = architecture.attentions[0]
         self._tile_tokens = prefill_tile_tokens(first.heads // first.kv_heads)
-        # By the rows that each has, smallest first.
+        # The graphs are keyed by their number of rows, smallest first.
         self._graphs: dict[int, Callable[[], Tensor]] = {}
 
     @torch.inference_mode()
@@ -99,7 +99,7 @@ class _Steps:
         self._hidden = keys.new_zeros(most, self._architecture.width)
         self._angles = torch.zeros(kinds, most, 2 * pairs, device=keys.device)
         ladder = {rows for rows in (1, 2, 4, *range(8, 64, 8), *range(64, most, 16)) if rows < most}
-        # Largest first, so that the others fit in the memory that it leaves.
+        # The largest goes first, so that the others fit in the memory that it leaves.
         for rows in sorted({*ladder, most}, reverse=True):
             packed, counts = pack([], limits.block_size, self._tile_tokens, rows)
             self._packed[: len(packed)] = packed.to(keys.device)
@@ -119,13 +119,13 @@ class _Steps:
 
 
 class CudaGraphs:
-    """A Capture. Its graphs share their memory, since only one runs at a time."""
+    """Captures work as CUDA graphs, which share their memory since only one runs at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # Compiles the kernels, which a capture cannot.
+        # A first run compiles the kernels, which a capture cannot.
         work()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):

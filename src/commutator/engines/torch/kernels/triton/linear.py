@@ -1,4 +1,4 @@
-"""The products that cuBLAS cannot do: with quantized weights, and with experts that only the device knows."""
+"""Computes the products that cuBLAS cannot: with quantized weights, and with experts that only the device knows."""
 
 import triton
 import triton.language as tl

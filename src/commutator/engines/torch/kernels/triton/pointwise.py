@@ -1,4 +1,4 @@
-"""Triton kernels for the steps between matrix products. Each reads and writes its tensors once."""
+"""Computes the steps between matrix products in Triton. Each kernel reads and writes its tensors once."""
 
 import torch
 import triton
@@ -68,7 +68,7 @@ def _gated(both: tl.tensor, output: tl.tensor, width: tl.tensor, COLUMNS: tl.con
 
 
 def gated(both: Tensor) -> Tensor:
-    """SiLU of each row's first half, times its second."""
+    """Multiplies the SiLU of each row's first half by its second half."""
     rows, width = both.shape[0], both.shape[1] // 2
     output = both.new_empty(rows, width)
     _gated[(rows, triton.cdiv(width, _COLUMNS))](both, output, width, _COLUMNS)
@@ -150,7 +150,7 @@ def rotate_and_store(
 
 @triton.jit
 def _mixed(bits: tl.tensor) -> tl.tensor:
-    """The steps of `noise.MIX`."""
+    """Applies the steps of `noise.MIX`."""
     bits = (bits ^ bits >> 16) * tl.full((), 0x85EBCA6B, tl.uint32)
     bits = (bits ^ bits >> 13) * tl.full((), 0xC2B2AE35, tl.uint32)
     return bits ^ bits >> 16
