@@ -23,7 +23,7 @@ def lines(caplog):
 
     async def wait(count=1):
         def found():
-            return [{"id": one.args[0], **one.fields} for one in caplog.records if one.name == "commutator.requests"]
+            return [one.fields for one in caplog.records if one.name == "commutator.requests"]
 
         await until(lambda: len(found()) >= count)
         return found()
@@ -39,7 +39,7 @@ async def test_one_line_tells_a_requests_story(stack, tiny, lines, stream):
     response = await stack.http.post(CHAT, json={**BODY, "stream": stream}, headers={"X-Request-Id": "mine-1"})
     (line,) = await lines()
     assert response.headers["x-request-id"] == "mine-1"
-    assert f'"id":"{line["id"]}"' in response.text
+    assert f'"id":"{line["request_id"]}"' in response.text
     expected = {"client_request_id": "mine-1", "status": 200, "outcome": "ok", "model": "m", "queue_ms": 0}
     expected |= {"worker": response.headers["x-commutator-worker"], "cached_tokens": 16, "migrations": 1}
     assert line.items() >= (expected | {"finish_reason": "length", "output_tokens": 2}).items()
@@ -61,9 +61,9 @@ async def test_every_error_has_an_id_and_a_line_and_names_any_worker_that_was_tr
     assert [one.status_code for one in responses] == [401, 404, 405, 400, 404, 500]
     assert [
         (one.headers["x-request-id"], one.status_code, one.headers.get("x-commutator-worker")) for one in responses
-    ] == [(line["id"], line["status"], line["worker"]) for line in logged]
+    ] == [(line["request_id"], line["status"], line["worker"]) for line in logged]
     assert logged[-1]["worker"]
-    assert responses[-1].headers["request-id"] == logged[-1]["id"]
+    assert responses[-1].headers["request-id"] == logged[-1]["request_id"]
     assert "secret" not in str(logged)
 
 

@@ -51,7 +51,8 @@ class Generate(Job):
             reservation = self._record_choice(queued)
             member, request = pool.connected[reservation.instance], self._for_worker(reservation)
             connection, worker = member.connection, member.details
-            if isinstance(request, TokenRequest) and (self.attachments or worker.kv_format):
+            has_steps = self.attachments or worker.needs_prefill or self.cluster.prefill_pool_for(worker)
+            if has_steps and isinstance(request, TokenRequest):
                 preparation = Preparation(self, worker, self.attachments, self.splits)
                 request = await preparation.run(request, queued, may_split=not history.step_failures)
 

@@ -21,9 +21,7 @@ _STALL_S = 1.0
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        fields = [
-            f" {name}={value}" for name, value in getattr(record, "fields", {}).items() if value not in (None, "")
-        ]
+        fields = [f" {name}={value}" for name, value in getattr(record, "fields", {}).items() if value is not None]
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}{''.join(fields)}"
 
 
@@ -50,13 +48,28 @@ class _Handler(logging.StreamHandler[TextIO]):
     """Drops lines while nobody reads the log, since a full pipe would otherwise stop every stream."""
 
     _stalled = False
+    _unwritten = ""
 
     def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self.format(record) + "\n"
+            # A write of this size does not block a pipe that has room, and is not mixed with another process's.
+            if len(self._unwritten) + len(line) > select.PIPE_BUF:
+                self._write()
+            self._unwritten += line
+            if not getattr(record, "more_follow", False):
+                self._write()
+        except Exception:
+            self.handleError(record)
+
+    def _write(self) -> None:
+        text, self._unwritten = self._unwritten, ""
         # A stream that is no file has no descriptor, and never blocks.
         with suppress(OSError, ValueError):
             self._stalled = not select.select((), (self.stream,), (), 0 if self._stalled else _STALL_S)[1]
         if not self._stalled:
-            super().emit(record)
+            self.stream.write(text)
+            self.stream.flush()
 
 
 def set_up_logging(*names: str) -> None:

@@ -1,6 +1,5 @@
-"""Counts and logs requests. It only reads their contexts, so nothing here runs on a token's way."""
+"""Counts requests. It only reads their contexts, so nothing here runs on a token's way."""
 
-import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection
@@ -11,8 +10,6 @@ from msgspec.structs import replace
 
 from commutator.protocol.context import Decision, RequestContext
 from commutator.telemetry.histogram import Seconds, Tokens
-
-log = logging.getLogger("commutator.requests")
 
 _KEPT_DECISIONS = 20
 _KEPT_SAMPLES = 4096
@@ -115,33 +112,6 @@ class RequestMetrics:
         if context.first_output_s:
             totals.first_token.add(took_s := context.first_output_s - context.started_s)
             self.samples[context.model].first_token.append(took_s)
-
-
-def log_request(context: RequestContext, route: str, status: int, outcome: str, error_code: str | None) -> None:
-    """An error's message is left out, since it may quote the prompt."""
-    if not log.isEnabledFor(logging.INFO):
-        return
-    first_s, started_s = context.first_output_s, context.started_s
-    fields = {
-        "client_request_id": context.client_id or None,
-        "status": status,
-        "outcome": outcome,
-        "error_code": error_code,
-        "route": route,
-        "model": context.model,
-        "tenant": context.tenant or None,
-        "adapter": context.adapter or None,
-        "worker": context.worker or None,
-        "queue_ms": round(context.queue_s * 1000, 1),
-        "ttft_ms": round((first_s - started_s) * 1000, 1) if first_s else None,
-        "duration_ms": round((time.monotonic() - started_s) * 1000, 1),
-        "prompt_tokens": context.prompt_tokens,
-        "cached_tokens": context.cached_tokens,
-        "output_tokens": context.output_tokens,
-        "migrations": context.migrations,
-        "finish_reason": context.finish_reason or None,
-    }
-    log.info("Request %s ended.", context.id, extra={"fields": fields})
 
 
 def span_attributes(context: RequestContext) -> dict[str, str | int | float]:

@@ -29,7 +29,8 @@ from commutator.frontend.http.pages import ASK_FOR_KEY, MODEL_PATH, RETRY_SOON, 
 from commutator.frontend.monitoring.monitor import Monitor
 from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.telemetry import tracing
-from commutator.telemetry.requests import log_request, span_attributes
+from commutator.telemetry.request_log import RequestLog
+from commutator.telemetry.requests import span_attributes
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,7 @@ class App:
     def __init__(self, monitor: Monitor, api_key: str | None, dynamo_metrics: bool) -> None:
         self._catalog = monitor.catalog
         self._metrics = monitor.requests
+        self._log = RequestLog()
         self._pages = Pages(monitor, dynamo_metrics)
         self._api_key = api_key and os.fsencode(api_key)
         self._draining = False
@@ -107,6 +109,7 @@ class App:
     async def drain(self, timeout_s: float) -> None:
         """Refuses new work, gives the requests in flight time to finish, and ends the rest with an error."""
         self._draining = True
+        self._log.flush()
         if self._requests:
             _, late = await asyncio.wait(self._requests, timeout=timeout_s)
             for request in late:
@@ -166,7 +169,11 @@ class App:
                 self._metrics.end(context, exchange.path, outcome)
             if exchange.api or error:
                 # An unknown path is the client's own text, and stays out of the log.
-                log_request(context, allowed and exchange.path, exchange.status, outcome, error.code if error else None)
+                self._log.add(
+                    context, allowed and exchange.path, exchange.status, outcome, error.code if error else None
+                )
+            if self._draining:
+                self._log.flush()
         return error
 
     def _admit(self, exchange: Exchange, allowed: str) -> None:
