@@ -37,9 +37,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
 class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # The check is slow and depends only on the type, and templates ask for `loop.first` at every message.
-        if (type(obj), attr) not in _SAFE_ATTRIBUTES and super().is_safe_attribute(obj, attr, value):
-            _SAFE_ATTRIBUTES.add((type(obj), attr))
-        return (type(obj), attr) in _SAFE_ATTRIBUTES
+        if (key := (type(obj), attr)) in _SAFE_ATTRIBUTES:
+            return True
+        if safe := super().is_safe_attribute(obj, attr, value):
+            _SAFE_ATTRIBUTES.add(key)
+        return safe
 
     def make_globals(self, d: MutableMapping[str, Any] | None) -> MutableMapping[str, Any]:
         # Every rendering copies the globals, which is slow for the default ChainMap.
