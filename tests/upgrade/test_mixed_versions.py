@@ -10,8 +10,8 @@ import httpx2
 import pytest
 
 from tests.support.commands import free_ports, worker_metric
-from tests.support.waiting import wait_for
-from tests.system.load import open_client
+from tests.support.waiting import until, wait_for
+from tests.system.load import Load, open_client
 
 VERSIONS = ("old", "new")
 ACROSS = [("old", "new"), ("new", "old")]
@@ -131,6 +131,23 @@ async def test_streams_move_between_versions_in_both_directions(cluster, model, 
         assert texts == [choice.text for choice in unbroken.choices]
         wait_for(lambda: frontend.workers() == 1)
         workers[version] = cluster.worker(version, "out=sim", model)
+
+
+@one_store
+@pytest.mark.parametrize("frontend_version", VERSIONS)
+async def test_a_rolling_upgrade_and_its_rollback_lose_no_request(cluster, tiny, frontend_version):
+    # With so short a drain, a worker that stops hands its streams to its replacement.
+    arguments = ("out=echo_core", tiny.folder, "--drain-timeout", 0.05)
+    frontend, worker = cluster.frontend(frontend_version), cluster.worker("old", *arguments)
+    cluster.wait_for_workers(frontend, [worker])
+    async with Load(frontend.url) as load:
+        for version in ("new", "old"):
+            replacement = cluster.worker(version, *arguments)
+            await asyncio.to_thread(cluster.wait_for_workers, frontend, [worker, replacement])
+            worker.process.terminate()
+            await asyncio.to_thread(worker.process.wait)
+            worker = replacement
+            await until(lambda goal=load.answered + 8: load.answered > goal)
 
 
 @one_store
