@@ -102,7 +102,7 @@ class Preparation:
             except RequestError as error:
                 raise StepFailed(error) from None
             self._on_release.append(stream.close)
-            return encoded.ticket or {}
+            return encoded.descriptor or {}
 
         return tuple(await all_of(map(lease, self._attachments))) if self._attachments else ()
 

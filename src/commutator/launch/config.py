@@ -36,15 +36,15 @@ Input: TypeAlias = HttpInput | TextInput | StdinInput | BatchInput | Endpoint
 
 @dataclass(frozen=True)
 class LocalEngine:
-    """An engine that this command starts."""
+    """Describes an engine that this command starts."""
 
-    # Still without what depends on the model's files or on the worker.
+    # This still lacks what depends on the model's files or on the worker.
     spec: EngineSpec
     model: str | None
     revision: str | None
-    # The engines that already run. Each gets one worker.
+    # These engines already run. Each gets one worker.
     urls: tuple[str, ...]
-    # None when the flag was not given.
+    # This is None when the flag was not given.
     workers: int | None
     worker_host: str | None
     worker_port: int
@@ -53,14 +53,14 @@ class LocalEngine:
     status_port: int | None
     prefill_workers: int = 0
     encode_workers: int = 0
-    # For the pools that the planner sizes, `decode` and `prefill`. The counts above are then the most.
+    # These are the limits of the pools that the planner sizes. The counts above are then the most.
     sizes: dict[str, Size] = field(default_factory=dict)
-    # With no `out=`, the engines to turn to by name. A string says why the command line does not fit that one.
+    # With no `out=`, these engines are tried next. A string says why the command line does not fit that one.
     fallbacks: dict[str, "LocalEngine | str"] = field(default_factory=dict, compare=False)
 
     @property
     def roles(self) -> list[Role]:
-        """One for each worker."""
+        """Lists the role of each worker."""
         counts: list[tuple[Role, int]] = [
             (self.spec.role, len(self.urls) or self.workers or 1),
             ("prefill", self.prefill_workers),

@@ -61,7 +61,7 @@ class CatalogSettings:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _FrontendGroup:
     """Tells the processes of one command how to find each other."""
 
     count: int
@@ -79,7 +79,7 @@ class _ChildTask:
     settings: CatalogSettings
     http: HttpInput
     drain_s: float
-    group: _Group
+    group: _FrontendGroup
     process: int
     listener: int
 
@@ -105,7 +105,7 @@ class Frontends:
         async with AsyncExitStack() as exits:
             if others:
                 folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="commutator-"))
-                group = _Group(1 + len(others), folder, secrets.token_hex())
+                group = _FrontendGroup(1 + len(others), folder, secrets.token_hex())
                 siblings = await exits.enter_async_context(group.join(0))
             monitor = self._monitor = Monitor(catalog, siblings)
             with first_error_only():

@@ -32,7 +32,7 @@ _MENTION_WAIT_S = 2.0
 
 
 class Launch:
-    """Making one does all that blocks. The input is opened first, so that a mistake in it costs no download."""
+    """The constructor does all the blocking work. It opens the input first, so that a mistake costs no download."""
 
     def __init__(self, config: LaunchConfig, on_ready: Callable[[str, str], object] = lambda url, model: None) -> None:
         self._on_ready = on_ready

@@ -50,7 +50,7 @@ class Encoder:
             tokens, rows = await self._compute(request)
         else:
             return
-        if not request.lend:
+        if not request.lease:
             yield Encoded(pack_tokens(tokens))
             return
         with self._offers.add(rows, writable=False, expires_s=HOLD_S) as offer, suppress(RequestError):

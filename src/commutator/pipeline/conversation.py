@@ -24,13 +24,13 @@ from commutator.protocol.openai import ChatRequest
 _CALLS_BY_SCHEMA = CallFormat(json_calls, bare=True)
 _CALLS_OR_ANSWER = CallFormat(list_of_known_calls, bare=True)
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-# Enough of a prompt's end to see whether it opens or closes the reasoning.
+# This much of a prompt's end is enough to see whether it opens or closes the reasoning.
 _TAIL_CHARACTERS = 64
 
 
 class Turn(Struct):
     text: str
-    # None when the answer is plain text.
+    # This is None when the answer is plain text.
     syntax: Syntax | None = None
     schema: str | None = None
     # The schema holds only after this token, which ends the reasoning.

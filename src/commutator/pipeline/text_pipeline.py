@@ -21,7 +21,7 @@ from commutator.protocol.openai import ChatRequest, CompletionRequest, Embedding
 
 
 class _Logprobs(Struct):
-    """A chat's are in `content`. A text completion's are three lists side by side."""
+    """A chat's logprobs are in `content`, and a text completion's are three lists side by side."""
 
     content: list[TokenLogprobs] | None = None
     tokens: list[str] | None = None

@@ -26,7 +26,7 @@ from commutator.runtime.tasks import all_of
 _CONCURRENT_INPUTS = 128
 
 
-class _Choice(Struct):
+class _PlannedChoice(Struct):
     request: TokenRequest
     vocabulary: Vocabulary
     wrap: Callable[[Sink], Sink] | None = None
@@ -59,7 +59,7 @@ class TokenPipeline(Pipeline):
                 several = request.parallel_tool_calls is not False
                 return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
-        choices = [_Choice(one, vocabulary, wrap, turn.free_until, prompt.attachments) for one in requests]
+        choices = [_PlannedChoice(one, vocabulary, wrap, turn.free_until, prompt.attachments) for one in requests]
         return self._generation(context, choices, request.n)
 
     async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
@@ -74,7 +74,7 @@ class TokenPipeline(Pipeline):
             prompt = await preprocessor.plain_prompt(context, given, "prompt")
             requests = preprocessor.token_requests(f"{context.id}-{number}", request, prompt, request.output_schema)
             wrap = self._echo(given) if request.echo else None
-            choices += [_Choice(one, preprocessor.vocabulary, wrap) for one in requests]
+            choices += [_PlannedChoice(one, preprocessor.vocabulary, wrap) for one in requests]
         return self._generation(context, choices, request.n)
 
     def _echo(self, prompt: str | list[int]) -> Callable[[Sink], Sink]:
@@ -98,7 +98,9 @@ class TokenPipeline(Pipeline):
 
         return await all_of(embed(*numbered) for numbered in enumerate(prompts))
 
-    def _generation(self, context: RequestContext, choices: list[_Choice], each_prompt: int | None) -> Generation:
+    def _generation(
+        self, context: RequestContext, choices: list[_PlannedChoice], each_prompt: int | None
+    ) -> Generation:
         # A prompt counts once, however many choices it has.
         context.prompt_tokens = sum([choice.request.prompt_length for choice in choices[::each_prompt]])
 
@@ -118,7 +120,7 @@ class TokenPipeline(Pipeline):
 
         return Generation(len(choices), run, context.prompt_tokens, ends_with_last_delta=len(choices) == 1)
 
-    async def _answer(self, context: RequestContext, choice: _Choice, decoder: ChoiceDecoder) -> None:
+    async def _answer(self, context: RequestContext, choice: _PlannedChoice, decoder: ChoiceDecoder) -> None:
         request, generate, end = choice.request, self._dispatcher.generate, choice.end_of_reasoning
         if end is None:
             await generate(context, request, decoder, choice.attachments)
@@ -136,7 +138,7 @@ class TokenPipeline(Pipeline):
             decoder.push(TokenOutput([], "stop"))
 
 
-def _decoder(index: int, choice: _Choice, sink: Sink) -> ChoiceDecoder:
+def _decoder(index: int, choice: _PlannedChoice, sink: Sink) -> ChoiceDecoder:
     sink = choice.wrap(sink) if choice.wrap else sink
     decoder = ChoiceDecoder(index, choice.request.stopping, choice.vocabulary, sink)
     if choice.wrap and isinstance(sink, Parsing):

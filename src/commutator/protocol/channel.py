@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
-    """A bounded buffer from a producer that never waits to one consumer.
+    """Buffers a bounded number of items between a producer that never waits and one consumer.
 
     The producer serves many streams, so overflow fails this one instead of holding up the rest.
     """

@@ -21,7 +21,7 @@ class CannotRun(SetupError):
 
 
 class Fault(StrEnum):
-    """Whose fault a failed request was. The values travel on the wire."""
+    """Says whose fault a failed request was. The values travel on the wire."""
 
     INVALID_REQUEST = "invalid_request"
     UNAUTHORIZED = "unauthorized"
@@ -37,7 +37,7 @@ class Fault(StrEnum):
         return self in (Fault.OVERLOADED, Fault.UNAVAILABLE)
 
 
-# How a worker came to be unavailable: it never ran the call, gave it up in order to leave, or died with it.
+# These codes say how a call ended early: its worker never ran it, gave it up in order to leave, or died with it.
 NOT_STARTED = "not_started"
 LEFT = "worker_left"
 LOST = "worker_lost"
@@ -58,7 +58,7 @@ class RequestError(Exception):
 
 @contextmanager
 def first_error_only() -> Iterator[None]:
-    """Put around a TaskGroup. Early releases of Python 3.11 would wrap an error raised in `except*` in a new group."""
+    """Unwraps a TaskGroup's error. Early releases of Python 3.11 would wrap one raised in `except*` again."""
     try:
         yield
     except ExceptionGroup as group:

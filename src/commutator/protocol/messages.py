@@ -16,10 +16,10 @@ Role: TypeAlias = Literal["aggregated", "prefill", "decode", "encode"]
 
 TOKEN_BYTES = 4
 TEXT_BLOCK_SIZE = 32
-# How long a worker keeps KV or embeddings for another to read.
+# A worker keeps KV or embeddings this long for another to read.
 HOLD_S = 30.0
 
-# The methods that a worker serves.
+# A worker serves these methods.
 GENERATE = "generate"
 KV_EVENTS = "kv_events"
 LOADS = "loads"
@@ -28,7 +28,7 @@ ENCODE = "encode"
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
-    """Little-endian uint32, the native order of every machine that engines run on."""
+    """Packs ids as little-endian uint32, the native order of every machine that engines run on."""
     return array("I", token_ids).tobytes()
 
 
@@ -66,7 +66,7 @@ class Stopping(Struct, frozen=True, omit_defaults=True):
 
 
 class MediaSpan(Struct, frozen=True):
-    """Prompt positions whose content is an image or a sound, which their token ids do not tell apart."""
+    """Marks the prompt positions of an image or a sound, since their token ids are the same for every file."""
 
     offset: int
     length: int
@@ -78,18 +78,18 @@ class EncodeRequest(Struct):
     # None asks whether the file is known already.
     content: bytes | None = None
     low_detail: bool = False
-    lend: bool = False
+    lease: bool = field(default=False, name="lend")
 
 
 class Encoded(Struct):
-    """The packed tokens that stand for a file and, if they were asked for, a ticket for its embeddings."""
+    """Holds the packed tokens that stand for a file and, with a lease, a transfer descriptor for its embeddings."""
 
     tokens: bytes
-    ticket: dict[str, Any] | None = None
+    descriptor: dict[str, Any] | None = field(default=None, name="ticket")
 
 
 class Handoff(Struct):
-    """From a prefill worker: where the KV of a request's leading tokens can be had. `details` are the engine's own."""
+    """Says where a prefill worker keeps the KV of a request's leading tokens. `details` are the engine's own."""
 
     tokens: int
     details: dict[str, Any]
@@ -97,7 +97,7 @@ class Handoff(Struct):
 
 
 class Reservation(Struct, frozen=True, gc=False):
-    """A router's choice, and what it expects of it."""
+    """Names the worker that a router chose, and the load that it expects the request to cause there."""
 
     router: int
     instance: int
@@ -111,11 +111,11 @@ class Reservation(Struct, frozen=True, gc=False):
 
 
 class Reserved(Struct, gc=False):
-    """The sum of the reservations in flight on one rank."""
+    """Sums up the reservations in flight on one rank."""
 
     requests: int = 0
     context_tokens: int = 0
-    # The requests that have no output yet, and their tokens that were not cached.
+    # These count the requests that have no output yet, and their tokens that were not cached.
     waiting: int = 0
     queued_tokens: int = 0
 
@@ -141,23 +141,23 @@ class Reserved(Struct, gc=False):
 
 
 class TokenRequest(Struct, frozen=True, omit_defaults=True):
-    """One choice of one prompt."""
+    """Asks a token engine for one choice of one prompt."""
 
     id: str
     prompt: bytes
     stopping: Stopping
     sampling: Sampling = Sampling()
-    # Kept apart from the prompt, so that a resumed request keeps its penalties and limits.
+    # An earlier worker's tokens stay apart from the prompt, so that a resumed request keeps its penalties and limits.
     generated: bytes = b""
-    # How many alternatives to report beside each token's own log-probability; None reports nothing.
+    # This many alternatives are reported beside each token's own log-probability. None reports nothing.
     logprobs: int | None = None
-    # A JSON Schema, as JSON, that the whole output must fit.
+    # The whole output must fit this JSON Schema.
     json_schema: str | None = None
     salt: str = ""
     media: tuple[MediaSpan, ...] = ()
-    # A transfer ticket for each of `media`.
+    # There is one transfer descriptor for each of `media`.
     embeddings: tuple[dict[str, Any], ...] = ()
-    # Asks for a handoff in place of an answer. It holds until the stream is closed, or for HOLD_S.
+    # This asks for a handoff in place of an answer. It holds until the stream is closed, or for HOLD_S.
     prefill_only: bool = False
     handoff: Handoff | None = None
     reservation: Reservation | None = field(default=None, name="booking")
@@ -171,7 +171,7 @@ class TokenRequest(Struct, frozen=True, omit_defaults=True):
         return len(self.prompt) // TOKEN_BYTES
 
     def after(self, tokens: bytes) -> "TokenRequest":
-        """The request for what follows these tokens of the answer, which join the prompt."""
+        """Returns the request for what follows these tokens of the answer, which join the prompt."""
         if not tokens:
             return self
         done, limits = len(tokens) // TOKEN_BYTES, self.stopping
@@ -185,29 +185,29 @@ class Logprobs(Struct):
 
 
 class TokenOutput(Struct, omit_defaults=True, gc=False):
-    """New tokens of one request. A token that ends the request is included."""
+    """Carries new tokens of one request. A token that ends the request is included."""
 
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[Logprobs] | None = None
-    # Prompt tokens that came from the KV cache; on one output only.
+    # One output says how many prompt tokens came from the KV cache.
     cached_tokens: int | None = None
-    # The one output of an engine whose task is embeddings: little-endian float32.
+    # An embedding is the only output of its request, and is packed as little-endian float32.
     embedding: bytes | None = None
     handoff: Handoff | None = None
-    # Prompt tokens whose KV came from a prefill worker; on the same output as `cached_tokens`.
+    # The output with `cached_tokens` also says how many prompt tokens' KV came from a prefill worker.
     received_tokens: int = 0
 
 
 class TokenizeRequest(Struct):
-    """For a worker whose tokenizer is Python code. Its one output is the packed ids."""
+    """Goes to a worker whose tokenizer is Python code. Its one output is the packed ids."""
 
     text: str
     add_special_tokens: bool
 
 
 class TextRequest(Struct, frozen=True):
-    """For an engine that does its own templating and tokenizing: an OpenAI request as JSON.
+    """Carries an OpenAI request as JSON to an engine that does its own templating and tokenizing.
 
     Its outputs are the chunks of OpenAI's streamed response, or the whole response for embeddings.
     """
@@ -215,13 +215,13 @@ class TextRequest(Struct, frozen=True):
     id: str
     body: bytes
     task: Task = "chat"
-    # Of the prompt's text, in blocks of TEXT_BLOCK_SIZE, with four bytes standing for a token.
+    # These hash the prompt's text, in blocks of TEXT_BLOCK_SIZE, with four bytes standing for a token.
     hashes: list[int] = []
     reservation: Reservation | None = field(default=None, name="booking")
 
 
 class KvEvents(Struct, omit_defaults=True):
-    """A change to one rank's KV cache. `sequence` rises by one within an `epoch`; `reset` replaces all before it."""
+    """Reports a change to a cache. `sequence` counts up within an `epoch`, and `reset` replaces all before it."""
 
     epoch: int
     sequence: int

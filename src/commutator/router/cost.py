@@ -3,14 +3,14 @@
 from commutator.router.load import Load
 
 # The weights have no units. They were chosen in the simulator, where the results change little around them.
-# What a second of prefill also costs: the cache that it evicts,
+# A second of prefill also costs the cache that it evicts,
 _EVICTION = 4.0
 # and the pause in the answers being written there, on a target with the usual requests and context.
 _PAUSED_REQUESTS = 2.0
 _PAUSED_CONTEXT = 2.0
 # A second spread over a whole answer is felt less than a second before its first token.
 _DECODING = 0.15
-# Keeps a request or two on an idle cluster from counting as a crowd.
+# This keeps a request or two on an idle cluster from counting as a crowd.
 _SPARE_PROMPTS = 4
 # A queue that should be done by now is still taken to have this share left.
 _LEAST_LEFT = 0.05
@@ -22,7 +22,7 @@ _MEMORY = 256
 
 class CostModel:
     def __init__(self) -> None:
-        # Guesses, which the first few requests replace.
+        # These are guesses, which the first few requests replace.
         self._prefill_tokens, self._prefill_s = 1000.0, 0.1
         self._decode_s, self._requests, self._context_tokens, self._prompt_tokens = 4.0, 1.0, 1000.0, 1000.0
         self._answers = 1

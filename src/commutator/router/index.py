@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from commutator.protocol.messages import KvEvents
 
-# Bounds what an engine that never reports an eviction can cost us.
+# This bounds what an engine that never reports an eviction can cost us.
 MAX_BLOCKS_PER_TARGET = 1 << 22
 _SWEPT_AT_ONCE = 8192
 
 
 class Target(NamedTuple):
-    """One KV cache: an instance, and a data-parallel rank within it."""
+    """A target is one KV cache: an instance, and a data-parallel rank within it."""
 
     instance: int
     rank: int = 0
@@ -33,7 +33,7 @@ class PrefixIndex:
         self._holders: dict[int, int] = {}
         self._feeds: dict[Target, _Feed] = {}
         self._target_of_bit: dict[int, Target] = {}
-        # The bits of targets that are gone: those being swept from `_unswept`, and those that wait for the next sweep.
+        # These hold the bits of departed targets: those being swept now, and those that wait for the next sweep.
         self._sweeping = self._retired = 0
         self._unswept: list[int] = []
 
@@ -73,7 +73,7 @@ class PrefixIndex:
             self._sweep()
 
     def _sweep(self) -> None:
-        """A slice at a time, because a pass over millions of blocks would stall every stream."""
+        """Sweeps a slice at a time, because a pass over millions of blocks would stall every stream."""
         if self._retired and not self._sweeping:
             self._sweeping, self._retired, self._unswept = self._retired, 0, list(self._holders)
         if self._sweeping:
@@ -83,7 +83,7 @@ class PrefixIndex:
                 self._sweeping = 0
 
     def overlaps(self, hashes: Iterable[int]) -> dict[Target, int]:
-        """How many leading blocks each target holds. Targets that hold none are left out."""
+        """Returns how many leading blocks each target holds. Targets that hold none are left out."""
         result: dict[Target, int] = {}
         holders = self._holders
         matching = sum(self._target_of_bit)

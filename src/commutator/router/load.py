@@ -10,7 +10,7 @@ from commutator.router.index import Target
 
 
 class QueuedRequest(Struct, eq=False):
-    """What the router knows of one attempt at a request, from its arrival in the queue to its end."""
+    """Holds what the router knows of one attempt at a request, from its arrival in the queue to its end."""
 
     prompt_tokens: int
     hashes: list[int]

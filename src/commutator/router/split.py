@@ -6,9 +6,9 @@ from commutator.router.cost import LEAST_TIMED_TOKENS
 from commutator.router.load import QueuedRequest
 from commutator.router.router import Router
 
-# The calls and the extra step that a split takes, however short the prompt.
+# A split's calls and its extra step take this long, however short the prompt.
 _OVERHEAD_S = 0.01
-# What a second of prefill costs each answer that it pauses. Chosen in the simulator.
+# A second of prefill costs this much for each answer that it pauses. The value was chosen in the simulator.
 _PAUSE = 0.25
 _MEMORY = 32
 
@@ -21,7 +21,7 @@ class SplitMode(StrEnum):
 class Splitter:
     def __init__(self, prefill: Router) -> None:
         self._prefill = prefill
-        # A guess, which the first transfers replace.
+        # This is a guess, which the first transfers replace.
         self._moved_tokens, self._moved_s = 1000.0, 0.005
 
     def split(self, request: QueuedRequest, mode: SplitMode, now_s: float) -> QueuedRequest | None:

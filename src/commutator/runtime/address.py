@@ -14,7 +14,7 @@ _NAME_RULE = "1 to 64 letters, digits, '-' or '_'"
 
 
 class Endpoint(Struct, frozen=True):
-    """A name that any number of instances serve. A namespace holds components, and a component holds endpoints."""
+    """Any number of instances can serve one endpoint. A namespace holds components, and a component holds endpoints."""
 
     namespace: str
     component: str
@@ -40,7 +40,7 @@ def check_namespace(namespace: str) -> str:
 
 
 def private_namespace() -> str:
-    """A new namespace that only those who name it look into."""
+    """Returns a new namespace that only those who name it look into."""
     return _PRIVATE_PREFIX + secrets.token_hex(6)
 
 

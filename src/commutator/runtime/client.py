@@ -28,9 +28,9 @@ from commutator.runtime.wire import (
 
 T = TypeVar("T")
 
-# Short, so that an instance whose link has returned is dialled afresh instead of after TCP's growing pauses.
+# This is short, so that an instance whose link has returned is dialled afresh, without TCP's growing pauses.
 _DIAL_S = 3.0
-# Together well within what a frame may hold beside its largest payload.
+# Together these stay well within what a frame may hold beside its largest payload.
 _MAX_BATCHED_CALLS, _MAX_BATCHED_BYTES = 32, 64 << 10
 _CREDIT_BYTES = WINDOW_BYTES // 2
 # Only a server that ignores the window can reach this.
@@ -38,7 +38,7 @@ _MAX_BUFFERED_ITEMS = WINDOW_BYTES // ITEM_OVERHEAD_BYTES + 1
 
 
 class RemoteStream(Generic[T]):
-    """The outputs of one call. Iterate over it or `forward` it. Closing it before its end cancels the call."""
+    """Yields the outputs of one call, by iteration or `forward`. Closing it before its end cancels the call."""
 
     __slots__ = (
         "_backlog", "_cancel", "_consume", "_consumed_bytes", "_decode", "_ended", "_error", "_id", "_loop",
@@ -188,7 +188,7 @@ class _Caller(FramedProtocol[ServerFrame]):
 
 
 class _HeartbeatListener(_Caller):
-    # Counted in our own turns and not in seconds, so that a stall of this process is not blamed on the other.
+    # We count our own checks and not seconds, so that a stall of this process is not blamed on the other.
     missed_heartbeats = 0
 
     def data_received(self, data: bytes) -> None:
@@ -210,7 +210,7 @@ class Connection(_Caller):
         self._stream_ids = itertools.count()
         self._close_when_idle = False
         self.leaving = False
-        # Set when it takes no more calls, before any stream learns of that.
+        # This is set when it takes no more calls, before any stream learns of that.
         self.gone = asyncio.Event()
 
     @classmethod
@@ -222,7 +222,7 @@ class Connection(_Caller):
         except BaseException:
             connection._heartbeat.close()
             raise
-        # For a path that loses this connection's packets and not the heartbeat's.
+        # This covers a path that loses this connection's packets and not the heartbeat's.
         drop_when_stalled(connection.transport.get_extra_info("socket"), STUCK_S)
         connection._check_heartbeat()
         return connection

@@ -22,19 +22,19 @@ log = logging.getLogger(__name__)
 
 RECORD_VERSION = 1
 _ROOT = "instances/"
-# As a scope: private namespaces too.
+# This scope includes private namespaces.
 EVERYTHING = "*"
 
 
 class Instance(msgspec.Struct, frozen=True):
-    """One server of an endpoint. A restarted process is a new instance."""
+    """An instance is one server of an endpoint. A restarted process is a new instance."""
 
     version: int
     id: int
     endpoint: Endpoint
     host: str
     port: int
-    # What it serves, for the layers above to read.
+    # This says what it serves, for the layers above to read.
     details: dict[str, Any] = {}
 
     @property
@@ -68,7 +68,7 @@ def make_store(location: str | None) -> Store:
 
 
 async def watch_instances(store: Store, scope: Endpoint | str | None) -> AsyncGenerator[dict[int, Instance], None]:
-    """The live instances by id, after each change, of an endpoint, a namespace, or (None) every public namespace."""
+    """Yields the live instances after each change, of one endpoint or namespace, or of all public namespaces."""
     read: dict[bytes, Instance | None] = {}
     async with aclosing(store.watch(_prefix(scope))) as listings:
         async for listing in listings:

@@ -17,7 +17,7 @@ STUCK_S = 120.0
 
 
 class Heartbeat:
-    """Stops beating if the event loop has not turned for `stuck_s`."""
+    """Stops sending heartbeats if the event loop has not turned for `stuck_s`."""
 
     def __init__(self, stuck_s: float) -> None:
         self._stuck_s = stuck_s

@@ -38,7 +38,7 @@ class Link:
                 connection = await self._runtime.connect(self.instance)
             except RequestError as error:
                 failures += 1
-                # Not the first time, which is normal for an instance that has just died.
+                # The first failure is not logged, since it is normal for an instance that has just died.
                 if failures == 2 and self.listed:
                     log.warning("Instance %x of %s is unusable. %s", self.instance.id, self.instance.endpoint, error)
             else:

@@ -43,7 +43,7 @@ class Method:
     request_type: Any = Any
     # A subscription has no end of its own, so a shutdown does not wait for it.
     subscription: bool = False
-    # In traces, if not the method's own name.
+    # This replaces the method's name in traces.
     span: str | None = None
 
 
@@ -58,7 +58,7 @@ class _Stream:
 
 
 class _Served:
-    """One instance."""
+    """Holds the methods, connections and calls of one instance."""
 
     def __init__(self, methods: Mapping[str, Method]) -> None:
         self.methods = methods
@@ -81,7 +81,7 @@ class Server:
         self.port: int = listener.getsockname()[1]
         drop_when_stalled(listener, _LOST_CALLER_S)
         loop = asyncio.get_running_loop()
-        # In two steps, so that `close` has the listener even if this is cancelled.
+        # It starts in two steps, so that `close` has the listener even if this is cancelled.
         self._listener = await loop.create_server(lambda: _Connection(self), sock=listener, start_serving=False)
         await self._listener.start_serving()
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 WIRE_VERSION = 1
 MAX_PAYLOAD_BYTES = 64 << 20
 WINDOW_BYTES = 64 << 10
-# Charged to the window for each item beside its length, so that tiny items are bounded in number too.
+# Each item takes this much of the window beside its length, so that tiny items are bounded in number too.
 ITEM_OVERHEAD_BYTES = 32
 HELLO_TIMEOUT_S = 10.0
 _MAX_HELLO_BYTES = 4 << 10
@@ -35,13 +35,13 @@ encode = msgspec.msgpack.Encoder().encode
 class Hello(Struct, omit_defaults=True):
     version: int
     nonce: bytes = b""
-    # From the caller: whom it wants, and whether this is the connection for heartbeats.
+    # The caller says which instance it wants, and whether this is the connection for heartbeats.
     instance: int = 0
     heartbeat: bool = msgspec.field(default=False, name="pulse")
 
 
 class Proof(Struct, omit_defaults=True):
-    """Shows knowledge of the cluster's secret without sending it. Empty from a side that has none."""
+    """Shows knowledge of the cluster's secret without sending it. It is empty from a side that has none."""
 
     mac: bytes = b""
     refusal: str | None = None
@@ -51,9 +51,9 @@ class Call(Struct, omit_defaults=True):
     stream: int
     method: str
     request: bytes
-    # Asks to hear that the call has arrived, before it runs.
+    # This asks to hear that the call has arrived, before it runs.
     receipt: bool = False
-    # W3C's, if the caller is being traced.
+    # This is W3C's trace header, if the caller is being traced.
     traceparent: str = ""
 
 
@@ -105,7 +105,7 @@ FrameT = TypeVar("FrameT")
 
 
 class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
-    """Framing and the opening exchange, for both ends."""
+    """Does the framing and the opening exchange, for both ends."""
 
     def __init__(
         self, frame_type: type[FrameT], secret: bytes | None, instance: int = 0, heartbeat: bool = False
@@ -119,7 +119,7 @@ class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
         self.close_reason = "the connection was closed"
 
     def hello_received(self) -> None:
-        """`peer` is set."""
+        """This is called once `peer` is set."""
 
     def proof_received(self, proof: Proof) -> None:
         """Call `admit` or `refuse`."""

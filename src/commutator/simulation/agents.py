@@ -7,7 +7,7 @@ from random import Random
 from commutator.simulation.trace import TRACE_BLOCK_TOKENS, TraceRequest
 
 _DURATION_S = 1200
-# The time left for an answer: that of the slowest one that is good.
+# An answer is given as long as the slowest one that still meets the goals.
 _FIRST_TOKEN_S, _TOKEN_S = 2.0, 0.05
 _SESSIONS_PER_S = 0.15
 # Each of these products has a system prompt of its own, with its tools.

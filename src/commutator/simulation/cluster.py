@@ -28,7 +28,7 @@ class Topology:
     timing: Timing = field(default_factory=Timing)
     event_delay_s: float = 0.0
     prefill_workers: int = 0
-    # To move one token's KV: 128 KiB at 25 GB/s.
+    # One token's KV of 128 KiB takes this long at 25 GB/s.
     transfer_token_s: float = 5e-6
     # If set, the planner keeps between this many and `workers`.
     least_workers: int | None = None
@@ -40,7 +40,7 @@ class Topology:
 
 @dataclass(eq=False, kw_only=True)
 class Run(Sequence):
-    """One request. Its times are infinite if it was refused."""
+    """Follows one request through a replay. Its times are infinite if it was refused."""
 
     request: TraceRequest
     queued: QueuedRequest
@@ -66,12 +66,12 @@ class _Worker:
         )
         self.events = 0
         self.ordered_s = 0.0
-        # None until it takes requests.
+        # This is None until it takes requests.
         self.load: Load | None = None
         self.busy = False
         # A stretch of steps that only decode is one event: its start, the length of a step, and their number.
         self.stretch: tuple[float, float, int] | None = None
-        # Numbers the event that will wake it. Earlier ones are void.
+        # This numbers the event that will wake it. Earlier ones are void.
         self.alarm = 0
         self.arrivals: list[Chunk[Run]] = []
 
@@ -99,7 +99,7 @@ class Replay:
         self._arrivals = 0
         self._scaled = self._workers[:first]
         self._paid_for = set(self._workers)
-        # From the first arrival to the last. A worker counts from its order until it has drained.
+        # This is counted from the first arrival to the last. A worker counts from its order until it has drained.
         self.worker_s = 0.0
         self.resizes = 0
         for worker in self._workers:
@@ -200,7 +200,7 @@ class Replay:
             self._coast(worker, start_s, step_s, min(steps, math.ceil((self._now_s - start_s) / step_s)))
         elif not worker.busy:
             worker.busy = True
-            # Not at once, so that requests which arrive together share a step.
+            # The step starts a moment later, so that requests which arrive together share a step.
             self._at(self._now_s + 1e-9, self._step, worker)
 
     def _hand_off(self, prefill: Run, holder: _Worker, run: Run, worker: _Worker) -> None:

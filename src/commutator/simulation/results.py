@@ -15,7 +15,7 @@ _SPEEDUPS = (1 / 1024, 1024)
 
 @dataclass(frozen=True)
 class Latencies:
-    """Of each request, sorted."""
+    """Holds the latencies of all requests, sorted."""
 
     ttft_ms: list[float]
     itl_ms: list[float]
@@ -43,7 +43,7 @@ def measure(runs: list[Run], goals: Goals) -> tuple[dict[str, float], Latencies]
 
 
 def find_capacity(good_at: Callable[[float], float], start: float) -> float:
-    """The highest speed-up, to 2%, at which enough requests are good. Zero if there is none."""
+    """Returns the highest speed-up, to 2%, at which enough requests meet the goals, or zero if there is none."""
     low, high = 0.0, math.inf
     speedup, stride = start, 1.15
     while high > low * _PRECISION and high > _SPEEDUPS[0] and low < _SPEEDUPS[1]:

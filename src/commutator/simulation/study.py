@@ -25,7 +25,7 @@ _REPORT_S = 0.2
 
 @dataclass(frozen=True)
 class Study:
-    # None for generated agent traffic.
+    # This is None for generated agent traffic.
     trace: list[TraceRequest] | None
     cluster: Topology
     speedup: float
@@ -34,7 +34,7 @@ class Study:
     seed: int = 0
 
     def traffic(self, speedup: float) -> tuple[list[TraceRequest], float]:
-        """The requests, and the speed-up that is still to be applied to them."""
+        """Returns the requests, and the speed-up that is still to be applied to them."""
         return (agent_trace(self.seed, speedup), 1) if self.trace is None else (self.trace, speedup)
 
 
@@ -42,7 +42,7 @@ class Study:
 class Finding:
     summary: dict[str, float]
     latencies: Latencies
-    # The share of good requests at each speed-up that was tried.
+    # This is the share of requests that met the goals at each speed-up that was tried.
     good_by_speedup: dict[float, float]
 
 
@@ -75,7 +75,7 @@ def study_mode(study: Study, mode: str, on_progress: Callable[[float], object] =
 def study_modes(
     study: Study, modes: list[str], on_progress: Callable[[str, float, bool], object]
 ) -> dict[str, Finding]:
-    """A process for each core. `on_progress` gets a mode, its replays so far, and whether it is done."""
+    """Uses a process for each core. `on_progress` gets a mode, its replays so far, and whether it is done."""
     context = multiprocessing.get_context("spawn")
     progress = context.RawArray("d", len(modes))
     with ProcessPoolExecutor(min(len(modes), os.cpu_count() or 1), context, _start_process, (progress,)) as pool:

@@ -16,7 +16,7 @@ _EXAMPLE = '{"timestamp": 0, "input_length": 600, "output_length": 50, "hash_ids
 
 
 class TraceRequest(Struct, frozen=True):
-    # In milliseconds.
+    # This is in milliseconds.
     timestamp: Annotated[float, Meta(ge=0, le=1e15)]
     input_length: Annotated[int, Meta(ge=1, le=1 << 30)]
     output_length: Annotated[int, Meta(ge=0, le=1 << 30)]
@@ -25,7 +25,7 @@ class TraceRequest(Struct, frozen=True):
 
 
 def read_trace(path: Path) -> list[TraceRequest]:
-    """In order of arrival."""
+    """Returns the requests in order of arrival."""
     try:
         requests = sorted(_requests(path), key=lambda request: request.timestamp)
     except OSError as error:
@@ -57,7 +57,7 @@ def _requests(path: Path) -> Iterator[TraceRequest]:
 
 
 def block_hashes(request: TraceRequest, number: int, block_size: int) -> list[int]:
-    """One for each full block of the prompt and the answer. `number` is the request's place in its trace."""
+    """Hashes each full block of the prompt and the answer. `number` is the request's place in its trace."""
     prefixes = [0]
     for hash_id in request.hash_ids:
         prefixes.append(hash((prefixes[-1], hash_id, 0)))

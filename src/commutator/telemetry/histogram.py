@@ -8,7 +8,7 @@ from msgspec import Struct
 
 class Histogram(Struct):
     bounds: ClassVar[tuple[float, ...]]
-    # One for each bound, and one for what lies beyond the last.
+    # There is one count for each bound, and one for what lies beyond the last.
     counts: list[int] = []
     total: float = 0.0
 

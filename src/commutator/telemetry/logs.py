@@ -44,7 +44,7 @@ class _Json(logging.Formatter):
         return json.dumps(entry)
 
 
-class _Handler(logging.StreamHandler[TextIO]):
+class _DroppingHandler(logging.StreamHandler[TextIO]):
     """Drops lines while nobody reads the log, since a full pipe would otherwise stop every stream."""
 
     _stalled = False
@@ -79,7 +79,7 @@ def set_up_logging(*names: str) -> None:
     for variable, value, known in ((LEVEL_VARIABLE, level, _LEVELS), (FORMAT_VARIABLE, form, ("text", "json"))):
         if value not in known:
             raise SetupError(f"{variable} is {value!r}. Set it to one of {', '.join(known)}.")
-    handler = _Handler(sys.stderr)
+    handler = _DroppingHandler(sys.stderr)
     handler.setFormatter(_Json() if form == "json" else _Plain())
     for name in names:
         logger = logging.getLogger(name)

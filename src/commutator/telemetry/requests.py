@@ -49,7 +49,7 @@ class Samples(NamedTuple):
     between_tokens: deque[float]
 
 
-class RequestMetrics:
+class FrontendMetrics:
     def __init__(self, model_names: Collection[str]) -> None:
         """`model_names` is a live view. Requests that named none of them are counted under the empty name."""
         self._model_names = model_names

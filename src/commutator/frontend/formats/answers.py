@@ -6,7 +6,7 @@ from typing import Any
 
 from commutator.pipeline.generation import Delta, Generation, Sink, TokenLogprobs, Usage
 
-# Fields of a streamed tool call that arrive whole, and may be repeated.
+# These fields of a streamed tool call arrive whole, and may be repeated.
 _WHOLE_FIELDS = ("id", "type", "name")
 
 
@@ -54,7 +54,7 @@ async def gather(generation: Generation) -> tuple[list[Answer], Usage]:
 
 
 def _accumulate(whole: dict[str, Any], part: dict[str, Any]) -> None:
-    """As OpenAI's clients join deltas: text is appended, and list entries with the same `index` are one entry."""
+    """Joins deltas as OpenAI's clients do: text is appended, and list entries with one `index` are merged."""
     for name, value in part.items():
         if isinstance(value, str) and isinstance(whole.get(name), str) and name not in _WHOLE_FIELDS:
             whole[name] += value

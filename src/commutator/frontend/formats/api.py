@@ -17,7 +17,7 @@ from commutator.protocol.openai import Request
 
 
 class Prepared(Struct):
-    """A request that has passed every check, and has not been sent yet."""
+    """Holds a request that has passed every check, and has not been sent yet."""
 
     reply: Reply
     generation: Generation

@@ -142,7 +142,7 @@ class CompletionReply(_ChoicesReply):
 
 
 def _shortened(vector: Vector, dimensions: int | None) -> Vector:
-    """As OpenAI does it: the first values, scaled back to the same length."""
+    """Keeps the first values, and scales them back to the vector's length, as OpenAI does."""
     if dimensions is None or dimensions == len(vector):
         return vector
     if dimensions > len(vector):

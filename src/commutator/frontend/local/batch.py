@@ -27,7 +27,7 @@ _MAX_ATTEMPTS = 3
 
 
 class BatchJob:
-    """Made before any model loads, so that a mistake in the paths costs no wait."""
+    """A job is made before any model loads, so that a mistake in the paths costs no wait."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,7 +58,7 @@ class BatchJob:
 
     async def run(self, catalog: Catalog, model: str) -> int:
         """Returns the exit status: 1 if any line failed."""
-        # Imported here, so that a server does not pay for it.
+        # This is imported here, so that a server does not pay for it.
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 

@@ -24,7 +24,7 @@ def parse_line(line: str) -> dict[str, Any]:
     try:
         # pandas has NaN in an empty cell.
         entry = json.loads(line, parse_constant=lambda name: None if name == "NaN" else float(name))
-        # Finds bytes that were not UTF-8, and escapes of half a character.
+        # This finds bytes that were not UTF-8, and escapes of half a character.
         msgspec.json.encode(entry)
     except UnicodeError:
         raise invalid("It is not valid UTF-8. Save the file as UTF-8.") from None

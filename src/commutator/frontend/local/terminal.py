@@ -39,7 +39,7 @@ async def answer_once(catalog: Catalog, model: str, prompt: str) -> int:
 async def chat(
     catalog: Catalog, model: str, on_interrupt: Callable[[Callable[[], object]], AbstractContextManager[None]]
 ) -> int:
-    # Imported here, so that a server does not pay for it.
+    # This is imported here, so that a server does not pay for it.
     from prompt_toolkit import PromptSession
 
     session: PromptSession[str] = PromptSession()

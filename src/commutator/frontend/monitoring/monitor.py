@@ -9,7 +9,7 @@ from commutator.frontend.monitoring.siblings import Siblings, Snapshot
 from commutator.pipeline.catalog import Catalog
 from commutator.protocol.context import Decision
 from commutator.router.policies import RouterMode
-from commutator.telemetry.requests import RequestMetrics, Totals
+from commutator.telemetry.requests import FrontendMetrics, Totals
 
 _SHOWN_DECISIONS = 12
 
@@ -18,7 +18,7 @@ class Monitor:
     def __init__(self, catalog: Catalog, siblings: Siblings | None = None) -> None:
         self.catalog = catalog
         self.siblings = siblings or Siblings()
-        self.requests = RequestMetrics(catalog.cluster.model_names)
+        self.requests = FrontendMetrics(catalog.cluster.model_names)
         # These are the planners' sizes, by model and role.
         self.desired: dict[tuple[str, str], int] = {}
 
