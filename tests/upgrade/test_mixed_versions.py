@@ -123,7 +123,7 @@ async def test_streams_move_between_versions_in_both_directions(cluster, model, 
     check_kv_routing(frontend, 2)
     for version in VERSIONS:
         cluster.wait_for_workers(frontend, workers.values())
-        texts = await answers_around(frontend, workers[version].end, max_tokens=300)
+        texts = await answers_around(frontend, workers[version].process.kill, max_tokens=300)
         prompts = [prompt_of(100 + number) for number in range(len(texts))]
         unbroken = frontend.client.completions.create(
             model="m", prompt=prompts, max_tokens=300, extra_body={"ignore_eos": True}
@@ -161,7 +161,7 @@ async def test_built_in_engines_with_the_same_weights_form_one_pool(cluster, mod
         status = cluster.status(version)
         assert status.returncode == 0, status.stdout + status.stderr
     # The versions' kernels round differently, so a bias decides each token.
-    texts = await answers_around(frontends[1], workers[0].end, max_tokens=2000, logit_bias={ord("a"): 100})
+    texts = await answers_around(frontends[1], workers[0].process.kill, max_tokens=2000, logit_bias={ord("a"): 100})
     assert set(texts) == {"a" * 2000}
 
 
