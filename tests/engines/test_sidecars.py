@@ -220,7 +220,7 @@ async def test_failed_health_checks_leave_an_open_stream_alone(stack, server, mo
     await until(lambda: server.checks > checks + 4 or answer.done())
     server.check_status = 200
     server.proceed.set()
-    assert await answer == "ab"
+    assert (await answer, len(server.bodies)) == ("ab", 1)
 
 
 @pytest.mark.parametrize(("status", "patience_s", "streaming"), [(502, 300, False), (503, 1, False), (502, 1, True)])

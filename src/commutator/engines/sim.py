@@ -6,7 +6,7 @@ import time
 
 from xxhash import xxh3_64_intdigest
 
-from commutator.engines.common.batching import BatchingEngine, Job, Sample, add_scheduler_arguments, fit_context
+from commutator.engines.common.batching import BatchingEngine, EngineJob, Sample, add_scheduler_arguments, fit_context
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_float
 from commutator.model.folder import ModelFolder
 from commutator.protocol.errors import unsupported
@@ -29,7 +29,7 @@ def load(spec: EngineSpec) -> BatchingEngine:
     add_scheduler_arguments(parser)
     parser.add_argument("--speedup", type=positive_float, metavar="FACTOR", default=1.0)
     options = parser.parse_args(spec.arguments)
-    scheduler: Scheduler[Job] = Scheduler(
+    scheduler: Scheduler[EngineJob] = Scheduler(
         blocks=options.kv_cache_blocks or -(-_CACHE_TOKENS // spec.block_size),
         block_size=spec.block_size,
         max_sequences=options.max_sequences,
@@ -84,16 +84,16 @@ class SimRunner:
         self._speedup = speedup
         self._step_end_s = 0.0
 
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: EngineJob) -> None:
         if job.request.logprobs is not None:
             raise unsupported("logprobs", "out=sim has no model to give probabilities")
         if job.request.json_schema:
             raise unsupported("response_format", "out=sim writes only meaningless words")
 
-    def may_run_ahead(self, step: Step[Job]) -> bool:
+    def may_run_ahead(self, step: Step[EngineJob]) -> bool:
         return False
 
-    async def run(self, step: Step[Job]) -> list[Sample]:
+    async def run(self, step: Step[EngineJob]) -> list[Sample]:
         now_s = time.monotonic()
         start_s = self._step_end_s if now_s - self._step_end_s < _MAX_CATCH_UP_S else now_s
         self._step_end_s = start_s + _TIMING.step_ms(step, self._pool) / 1000 / self._speedup
@@ -101,6 +101,6 @@ class SimRunner:
         await asyncio.sleep(max(0.0, self._step_end_s - time.monotonic()))
         return samples
 
-    def _next_word(self, job: Job) -> Sample:
+    def _next_word(self, job: EngineJob) -> Sample:
         choice = xxh3_64_intdigest(job.tokens[-32:].tobytes(), len(job.tokens))
         return Sample(self._word_ids[choice % len(self._word_ids)])

@@ -13,7 +13,7 @@ from commutator.telemetry import tracing
 from commutator.worker.health import is_engines_fault
 from commutator.worker.kv_publisher import KvPublisher
 from commutator.worker.loads import LoadBoard
-from commutator.worker.metrics import RequestMetrics
+from commutator.worker.metrics import WorkerMetrics
 
 # This many may wait beyond what the engine runs at once, since several frontends can together send more than fits.
 MAX_QUEUED_REQUESTS = 1024
@@ -25,7 +25,7 @@ _UNRESERVED = Reservation(0, 0, 0, 0, 0)
 
 
 class RequestHandler:
-    def __init__(self, engine: Engine[Any, Any], metrics: RequestMetrics, loads: LoadBoard, kv: KvPublisher) -> None:
+    def __init__(self, engine: Engine[Any, Any], metrics: WorkerMetrics, loads: LoadBoard, kv: KvPublisher) -> None:
         self._engine = engine
         self._metrics = metrics
         self._loads = loads

@@ -12,7 +12,7 @@ from commutator.multimodal.encoder import Encoder
 from commutator.protocol.engine import Engine, TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError, SetupError
 from commutator.protocol.messages import Stopping, TextRequest, TokenRequest, pack_tokens
-from commutator.worker.metrics import RequestMetrics
+from commutator.worker.metrics import WorkerMetrics
 
 _FAILURES_BEFORE_PROBE = 5
 _CHECK_S = 0.25
@@ -25,7 +25,7 @@ def is_engines_fault(error: Exception) -> bool:
 
 class HealthCheck:
     def __init__(
-        self, engine: Engine[Any, Any], model_name: str, encoder: Encoder | None, metrics: RequestMetrics
+        self, engine: Engine[Any, Any], model_name: str, encoder: Encoder | None, metrics: WorkerMetrics
     ) -> None:
         self._engine = engine
         self._model_name = model_name

@@ -5,7 +5,7 @@ from collections import Counter
 from commutator.telemetry.histogram import Seconds
 
 
-class RequestMetrics:
+class WorkerMetrics:
     def __init__(self) -> None:
         self.in_flight = 0
         self.outputs = 0

@@ -35,7 +35,7 @@ from commutator.worker.handler import RequestHandler
 from commutator.worker.health import HealthCheck
 from commutator.worker.kv_publisher import KvPublisher
 from commutator.worker.loads import LoadBoard
-from commutator.worker.metrics import RequestMetrics
+from commutator.worker.metrics import WorkerMetrics
 from commutator.worker.tokenizing import tokenizing_with_code
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class EngineWorker:
         self.spec = spec
         self.encoder = encoder
         self.kv = kv or KvPublisher()
-        self.metrics = RequestMetrics()
+        self.metrics = WorkerMetrics()
         self.health = HealthCheck(engine, spec.model_name, encoder, self.metrics)
         self.serving = False
         self._given_kv = kv

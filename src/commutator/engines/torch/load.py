@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from commutator.engines.common.batching import BatchingEngine, Job, fit_context
+from commutator.engines.common.batching import BatchingEngine, EngineJob, fit_context
 from commutator.engines.spec import EngineSpec
 from commutator.engines.torch.architecture import ArchitectureReader
 from commutator.engines.torch.batch import SequenceInput, Span
@@ -55,7 +55,7 @@ def load(spec: EngineSpec) -> TokenEngine:
     architecture = reader.read(spec.model.gguf or str(spec.folder.path))
     kernels = verified_or_reference(options.kernels, kernels, architecture, limits)
     plan = MemoryPlan(architecture, kernels, limits, _share_bytes(spec, device))
-    scheduler: Scheduler[Job] = Scheduler(
+    scheduler: Scheduler[EngineJob] = Scheduler(
         blocks=plan.cache_blocks(options.kv_cache_blocks),
         block_size=spec.block_size,
         max_sequences=options.max_sequences,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from commutator.engines.common.batching import Job, Sample
+from commutator.engines.common.batching import EngineJob, Sample
 from commutator.engines.torch.batch import SequenceInput, Span
 from commutator.engines.torch.cache import CacheContents
 from commutator.engines.torch.devices import to_device
@@ -32,17 +32,17 @@ class TorchRunner:
         self._waiter = ThreadPoolExecutor(1, thread_name_prefix="results")
         self.kv = CacheContents(model.cache, self._thread)
         # This gives each job's row among the last step's choices.
-        self._rows: dict[Job, int] = {}
+        self._rows: dict[EngineJob, int] = {}
         self._last: Choices | None = None
 
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: EngineJob) -> None:
         if job.request.media:
             width = self.model.architecture.embeddings.inputs
             job.embeddings = await read_embeddings(job.request, width, self.model.kernels.dtype)
         if job.request.json_schema:
             job.grammar = await asyncio.to_thread(self._grammars.compile, job.request)
 
-    def may_run_ahead(self, step: Step[Job]) -> bool:
+    def may_run_ahead(self, step: Step[EngineJob]) -> bool:
         # A CPU's step over a prompt is so long that running ahead would only keep newcomers waiting.
         if self.model.kernels.device.type == "cpu" and any(chunk.end - chunk.start > 1 for chunk in step.chunks):
             return False
@@ -50,7 +50,7 @@ class TorchRunner:
         jobs = (chunk.sequence for chunk in step.chunks if chunk.samples)
         return not any(needs_its_past(job) or job.request.prefill_only for job in jobs)
 
-    def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
+    def run(self, step: Step[EngineJob]) -> Awaitable[list[Sample]]:
         # The tokens are read here, since the event loop appends to them while the model's thread works.
         pieces, rows, targets, sources, end = [], [], [], [], 0
         for chunk in step.chunks:

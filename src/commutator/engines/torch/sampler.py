@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from commutator.engines.common.batching import Job, Sample
+from commutator.engines.common.batching import EngineJob, Sample
 from commutator.engines.torch.devices import to_device
 from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, Kernels
 from commutator.engines.torch.kernels.noise import seed_at
@@ -23,13 +23,13 @@ _LIKELY_NUCLEUS = 1024
 class Row(NamedTuple):
     """Says which token of which job one row of logits is for."""
 
-    job: Job
+    job: EngineJob
     position: int
     # These draft tokens lie between the job's own and the token to choose.
     draft: tuple[int, ...] = ()
 
 
-def needs_its_past(job: Job) -> bool:
+def needs_its_past(job: EngineJob) -> bool:
     """Says whether a job's next token cannot be chosen before the host has seen its last."""
     sampling = job.request.sampling
     repeats = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty not in (None, 1.0)

@@ -211,7 +211,7 @@ def _decode(kind: type[M], message: bytes) -> M:
         raise unreadable(error) from None
 
 
-def _as_output(message: pb.Output, alternatives: int | None) -> TokenOutput:
+def _as_output(message: pb.SequenceOutput, alternatives: int | None) -> TokenOutput:
     output = TokenOutput(list(message.token_ids))
     finish = message.finish_info
     if finish.finish_reason == pb.Finish.ABORTED:

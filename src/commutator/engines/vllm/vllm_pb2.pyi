@@ -20,7 +20,7 @@ class Bias(_message.Message):
     value: float
     def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
 
-class Sampling(_message.Message):
+class SamplingOptions(_message.Message):
     __slots__ = ("top_k", "top_p", "min_p", "seed")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -46,7 +46,7 @@ class Decoding(_message.Message):
     json: str
     def __init__(self, presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Iterable[_Union[Bias, _Mapping]]] = ..., json: _Optional[str] = ...) -> None: ...
 
-class Stopping(_message.Message):
+class StoppingOptions(_message.Message):
     __slots__ = ("max_new_tokens", "min_new_tokens", "stop_token_ids", "ignore_eos")
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIN_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -95,12 +95,12 @@ class GenerateRequest(_message.Message):
     request_id: str
     token_ids: TokenIds
     temperature: float
-    sampling: Sampling
+    sampling: SamplingOptions
     decoding: Decoding
-    stopping: Stopping
+    stopping: StoppingOptions
     response: Wanted
     kv: Cache
-    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., temperature: _Optional[float] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., response: _Optional[_Union[Wanted, _Mapping]] = ..., kv: _Optional[_Union[Cache, _Mapping]] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., temperature: _Optional[float] = ..., sampling: _Optional[_Union[SamplingOptions, _Mapping]] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., stopping: _Optional[_Union[StoppingOptions, _Mapping]] = ..., response: _Optional[_Union[Wanted, _Mapping]] = ..., kv: _Optional[_Union[Cache, _Mapping]] = ...) -> None: ...
 
 class Candidate(_message.Message):
     __slots__ = ("id", "logprob")
@@ -134,7 +134,7 @@ class Finish(_message.Message):
     num_cached_tokens: int
     def __init__(self, finish_reason: _Optional[int] = ..., num_cached_tokens: _Optional[int] = ...) -> None: ...
 
-class Output(_message.Message):
+class SequenceOutput(_message.Message):
     __slots__ = ("token_ids", "logprobs", "candidate_tokens", "finish_info")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -149,8 +149,8 @@ class Output(_message.Message):
 class GenerateResponse(_message.Message):
     __slots__ = ("outputs",)
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    outputs: Output
-    def __init__(self, outputs: _Optional[_Union[Output, _Mapping]] = ...) -> None: ...
+    outputs: SequenceOutput
+    def __init__(self, outputs: _Optional[_Union[SequenceOutput, _Mapping]] = ...) -> None: ...
 
 class Parallelism(_message.Message):
     __slots__ = ("data_parallel_size", "data_parallel_rank", "data_parallel_size_local")

@@ -23,7 +23,7 @@ def attention_bytes(attention: Attention, context_length: int) -> int:
     return 16 * max(_SCORES, tokens * attention.heads) + 8 * tokens * attention.kv_heads * attention.head_size
 
 
-class _Group:
+class _SequenceGroup:
     """Sequences with the same number of new tokens form a group, and attend in one call."""
 
     def __init__(self, members: list[tuple[int, Span]], cache: KvCache) -> None:
@@ -91,7 +91,7 @@ class PagedBatch:
             else:
                 prefills.append([(row, span)])
             row += span.end - span.start
-        self._groups = [_Group(members, cache) for members in prefills + _by_similar_length(decodes)]
+        self._groups = [_SequenceGroup(members, cache) for members in prefills + _by_similar_length(decodes)]
         slots = [slot for span in spans for slot in span.slots(cache.block_size)]
         self._new_slots = to_device(torch.tensor(slots), cache.keys.device)
 
