@@ -37,7 +37,7 @@ MAX_UNREAD_OUTPUTS = 4096
 
 
 @dataclass(eq=False, kw_only=True)
-class Job(Sequence):
+class EngineJob(Sequence):
     request: TokenRequest
     # This holds the prompt, and then everything generated.
     tokens: TokenIds
@@ -69,13 +69,13 @@ class Runner(Protocol):
     @property
     def kv(self) -> handoff.KvStore: ...
 
-    async def prepare(self, job: Job) -> None:
+    async def prepare(self, job: EngineJob) -> None:
         """Raises RequestError for a request that this runner cannot honour."""
 
-    def may_run_ahead(self, step: Step[Job]) -> bool:
+    def may_run_ahead(self, step: Step[EngineJob]) -> bool:
         """Says whether `run` can be called for the next step before this one's samples are known."""
 
-    def run(self, step: Step[Job]) -> Awaitable[list[Sample]]:
+    def run(self, step: Step[EngineJob]) -> Awaitable[list[Sample]]:
         """Gives a sample for each chunk that samples and each token of its draft, without blocking the event loop."""
 
 
@@ -85,7 +85,7 @@ def add_scheduler_arguments(parser: EngineArguments) -> None:
     parser.add_argument("--max-step-tokens", type=positive_int, metavar="N")
 
 
-def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
+def fit_context(spec: EngineSpec, scheduler: Scheduler[EngineJob]) -> int:
     """Returns the context length to serve, given that one sequence must fit in the cache."""
     wanted, capacity = spec.folder.context_length(spec.context_length), scheduler.capacity_tokens
     if wanted > capacity:
@@ -101,7 +101,7 @@ def fit_context(spec: EngineSpec, scheduler: Scheduler[Job]) -> int:
 class BatchingEngine(TokenEngine):
     def __init__(
         self,
-        scheduler: Scheduler[Job],
+        scheduler: Scheduler[EngineJob],
         runner: Runner,
         *,
         context_length: int,
@@ -118,7 +118,7 @@ class BatchingEngine(TokenEngine):
         self.limits = EngineLimits(context_length, scheduler.block_size, scheduler.max_sequences)
         self._context_length = context_length
         self._vocab_size = vocab_size
-        self._jobs: set[Job] = set()
+        self._jobs: set[EngineJob] = set()
         self._changed = asyncio.Event()
         self._death: RequestError | None = None
 
@@ -171,8 +171,8 @@ class BatchingEngine(TokenEngine):
             self._offers.close()
 
     async def run(self, kv: KvSink) -> None:
-        running: list[tuple[Step[Job], Awaitable[list[Sample]]]] = []
-        drafts: dict[Job, tuple[int, ...]] = {}
+        running: list[tuple[Step[EngineJob], Awaitable[list[Sample]]]] = []
+        drafts: dict[EngineJob, tuple[int, ...]] = {}
         try:
             while True:
                 self._changed.clear()
@@ -204,7 +204,7 @@ class BatchingEngine(TokenEngine):
                 job.outputs.close(self._death)
             raise
 
-    async def _fetch(self, fetch: Chunk[Job]) -> None:
+    async def _fetch(self, fetch: Chunk[EngineJob]) -> None:
         job = fetch.sequence
         assert job.request.handoff is not None
         try:
@@ -215,13 +215,13 @@ class BatchingEngine(TokenEngine):
         self.scheduler.received(fetch, succeeded=job.received_tokens > 0)
         self._changed.set()
 
-    def _unpin(self, job: Job) -> None:
+    def _unpin(self, job: EngineJob) -> None:
         if job.pinned:
             self.scheduler.pool.release(job.pinned)
             job.pinned = []
             self._changed.set()
 
-    def _make_job(self, request: TokenRequest) -> Job:
+    def _make_job(self, request: TokenRequest) -> EngineJob:
         """A request that would break a step must be refused here, since the step is everyone's."""
         tokens = unpack_tokens(request.prompt + request.generated)
         if not 0 < request.prompt_length < self._context_length:
@@ -229,7 +229,7 @@ class BatchingEngine(TokenEngine):
         other_ids = [*(request.sampling.logit_bias or ()), *request.stopping.ending_ids()]
         if max(tokens) >= self._vocab_size or not all(0 <= token < self._vocab_size for token in other_ids):
             raise invalid(f"Token ids must be between 0 and {self._vocab_size - 1}.")
-        return Job(
+        return EngineJob(
             length=len(tokens),
             max_length=min(request.prompt_length + request.stopping.max_tokens, self._context_length),
             hashes=extend_block_hashes([], tokens, self.scheduler.block_size, request.salt, request.media),
@@ -241,7 +241,7 @@ class BatchingEngine(TokenEngine):
             outputs=Channel(MAX_UNREAD_OUTPUTS),
         )
 
-    def _deliver_step(self, step: Step[Job], samples: list[Sample]) -> None:
+    def _deliver_step(self, step: Step[EngineJob], samples: list[Sample]) -> None:
         row = 0
         for chunk in (one for one in step.chunks if one.samples):
             job = chunk.sequence
@@ -253,7 +253,9 @@ class BatchingEngine(TokenEngine):
                 self._deliver(job, samples[number + 1])
             row += 1 + len(chunk.draft)
 
-    def _propose(self, speculator: Speculator, step: Step[Job], seconds: float) -> dict[Job, tuple[int, ...]]:
+    def _propose(
+        self, speculator: Speculator, step: Step[EngineJob], seconds: float
+    ) -> dict[EngineJob, tuple[int, ...]]:
         speculator.observe(step, seconds)
         jobs = [chunk.sequence for chunk in step.chunks if chunk.samples and chunk.sequence in self._jobs]
         # A grammar's state follows one token at a time.
@@ -261,7 +263,7 @@ class BatchingEngine(TokenEngine):
         drafts = speculator.propose([(job.predictor, job.tokens) for job in free], len(jobs))
         return {job: draft for job, draft in zip(free, drafts, strict=True) if draft}
 
-    def _deliver(self, job: Job, sample: Sample) -> None:
+    def _deliver(self, job: EngineJob, sample: Sample) -> None:
         request = job.request
         if sample.error:
             job.outputs.close(sample.error)
@@ -283,7 +285,7 @@ class BatchingEngine(TokenEngine):
         if not job.outputs.put(output) or reason:
             self._finish(job)
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: EngineJob) -> None:
         if job in self._jobs:
             self._jobs.remove(job)
             job.outputs.close()
