@@ -7,8 +7,8 @@ import msgspec
 import openai
 import pytest
 
-from commutator.cluster.pool import same_weights
-from commutator.model.card import ModelCard, WorkerDetails
+from commutator.cluster.pool import encodes_for, same_weights
+from commutator.model.card import MediaSpec, ModelCard, TokenSpec, WorkerDetails
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
 from tests.support.engines import ScriptedEngine, spec_for
@@ -70,3 +70,12 @@ def test_a_worker_of_the_first_release_is_judged_by_its_samples():
     assert all(same_weights(*pair) for pair in itertools.permutations(alike, 2))
     assert not same_weights(new, other_sample)
     assert not same_weights(new, details("other", "a" * 16))
+
+
+def test_an_encoder_needs_the_same_files_but_not_the_same_quantization():
+    tokens = TokenSpec(1, 1, 1, (), {}, {}, media=MediaSpec("image", 0, "samples"))
+    quantized = WorkerDetails(ModelCard(1, "m", tokens), weights="files int8")
+    encoders = [
+        WorkerDetails(ModelCard(1, "m"), "encode", encoder="samples", weights=one) for one in ("files", "other")
+    ]
+    assert [encodes_for(encoder, quantized) for encoder in encoders] == [True, False]

@@ -125,10 +125,13 @@ class Pool:
             await asyncio.sleep(_RESUBSCRIBE_S)
 
 
-def same_weights(first: WorkerDetails, second: WorkerDetails) -> bool:
-    """Workers are taken to have the same weights unless their records show a difference."""
+def same_weights(first: WorkerDetails, second: WorkerDetails, *, files: bool = False) -> bool:
+    """Workers are taken to have the same weights unless their records show a difference.
+
+    With `files`, options such as quantization are ignored. They follow the files' digest as a second word.
+    """
     if first.weights and second.weights:
-        return first.weights == second.weights
+        return first.weights.split()[:1] == second.weights.split()[:1] if files else first.weights == second.weights
     return len({_sample_digest(first), _sample_digest(second)} - {None}) < 2
 
 
@@ -138,7 +141,7 @@ def share_kv(first: WorkerDetails, second: WorkerDetails) -> bool:
 
 def encodes_for(encoder: WorkerDetails, worker: WorkerDetails) -> bool:
     media = worker.card.tokens.media if worker.card.tokens else None
-    return media is not None and media.encoder == encoder.encoder and same_weights(encoder, worker)
+    return media is not None and media.encoder == encoder.encoder and same_weights(encoder, worker, files=True)
 
 
 def _sample_digest(worker: WorkerDetails) -> str | None:
