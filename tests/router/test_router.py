@@ -6,6 +6,7 @@ import pytest
 
 from commutator.protocol.hashing import extend_block_hashes
 from commutator.protocol.messages import KvEvents, Reserved, pack_tokens
+from commutator.router.filters import FILTERS
 from commutator.router.index import Target
 from commutator.router.load import QueuedRequest
 from commutator.router.policies import POLICIES, RouterMode
@@ -165,12 +166,17 @@ def test_it_asks_to_be_woken_when_a_back_off_ends():
     assert router.assign(5 + BACK_OFF_S) == ([waiting], math.inf)
 
 
-def test_a_request_that_a_filter_holds_back_blocks_no_other(monkeypatch):
+@pytest.mark.parametrize("state", ["idle", "full", "backing off"])
+def test_a_request_that_a_filter_holds_back_blocks_no_other(monkeypatch, state):
     def only_short_prompts(request, loads, now_s):
         return loads if request.prompt_tokens < 10 else []
 
-    monkeypatch.setattr("commutator.router.router.FILTERS", (only_short_prompts,))
-    router = router_with(1)
+    monkeypatch.setattr("commutator.router.router.FILTERS", (only_short_prompts, *FILTERS))
+    # Round robin does not wait for room, and a back-off has no effect while it covers every target.
+    router = router_with(1, RouterMode.ROUND_ROBIN, max_requests=1 if state == "full" else None)
+    first = route(router, [0])
+    if state == "backing off":
+        router.back_off(first, 0)
     router.queue.add(long := request_for(SYSTEM))
     route(router, [1])
     assert list(router.queue) == [long]

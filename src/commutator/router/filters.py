@@ -13,5 +13,5 @@ def not_backing_off(request: QueuedRequest, loads: list[Load], now_s: float) -> 
     return [load for load in loads if load.back_off_until_s <= now_s] or loads
 
 
-# They run in this order.
+# They run in this order. Put a filter that must hold before one that only prefers, as `not_backing_off` does.
 FILTERS: tuple[Filter, ...] = (not_backing_off,)

@@ -5,7 +5,7 @@ from random import Random
 
 from commutator.protocol.messages import Reserved
 from commutator.router.cost import LEAST_TIMED_TOKENS, CostModel
-from commutator.router.filters import FILTERS
+from commutator.router.filters import FILTERS, not_backing_off
 from commutator.router.index import PrefixIndex, Target
 from commutator.router.load import Load, QueuedRequest
 from commutator.router.policies import Policy
@@ -48,10 +48,10 @@ class Router:
         assigned = []
         for request in self.queue:
             loads = self.candidates(request, now_s)
-            if loads and not (self.policy.waits_for_room and all(load.full for load in loads)):
+            if self._has_room(loads):
                 self.reserve(request, *self.policy.choose(request, loads, now_s), now_s)
                 assigned.append(request)
-            elif all(load.full or load.back_off_until_s > now_s for load in self.loads.values()):
+            elif not self._has_room(not_backing_off(request, list(self.loads.values()), now_s)):
                 # Otherwise a later request may pass the filters that this one did not.
                 break
         for request in assigned:
@@ -60,6 +60,9 @@ class Router:
             return assigned, math.inf
         ends_s = [load.back_off_until_s for load in self.loads.values() if load.back_off_until_s > now_s]
         return assigned, min(ends_s, default=math.inf)
+
+    def _has_room(self, loads: list[Load]) -> bool:
+        return bool(loads) and not (self.policy.waits_for_room and all(load.full for load in loads))
 
     def candidates(self, request: QueuedRequest, now_s: float) -> list[Load]:
         loads = list(self.loads.values())
