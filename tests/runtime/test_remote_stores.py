@@ -106,6 +106,27 @@ async def test_one_of_many_workers_uploads_a_blob_and_one_does_after_a_wipe(tmp_
 
 
 @both
+async def test_an_upload_that_is_cancelled_lets_the_next_worker_upload(tmp_path, monkeypatch, kind):
+    stalled = []
+
+    async def stall(self, key, content):
+        stalled.append(key)
+        await asyncio.Event().wait()
+
+    for module in ("etcd", "jetstream"):
+        monkeypatch.setattr(f"commutator.runtime.stores.{module}.LEASE_S", 600)
+    with SERVERS[kind](tmp_path / "server") as server:
+        async with opened(server.url) as first, opened(server.url) as second:
+            with monkeypatch.context() as patch:
+                patch.setattr(EtcdSession if kind == "etcd" else JetStreamSession, "put_chunk", stall)
+                uploading = asyncio.create_task(first.put_blob("ab", b"blob"))
+                await until(lambda: stalled)
+            uploading.cancel()
+            await asyncio.wait_for(second.put_blob("ab", b"blob"), 20)
+            assert await second.get_blob("ab") == b"blob"
+
+
+@both
 async def test_a_worker_deletes_the_blobs_that_no_record_names(tmp_path, monkeypatch, kind):
     for name in ("remote._FIRST_SWEEP_S", "remote._SWEEP_EVERY_S", "blobs._GRACE_S"):
         monkeypatch.setattr(f"commutator.runtime.stores.{name}", 0.05)

@@ -24,13 +24,16 @@ async def upload(session: Session, digest: str, content: bytes, records: dict[st
             await asyncio.sleep(_LOCK_POLL_S)
             await session.renew(records)
             continue
-        # The last holder of the lock may have finished since we looked.
-        if await session.get_chunk(f"{digest}/count") is None:
-            starts = range(0, len(content), _CHUNK_BYTES)
-            for index, start in enumerate(starts):
-                await session.put_chunk(f"{digest}/{index}", content[start : start + _CHUNK_BYTES])
-            await session.put_chunk(f"{digest}/count", b"%d" % len(starts))
-        await session.delete(LOCKS + digest)
+        try:
+            # The last holder of the lock may have finished since we looked.
+            if await session.get_chunk(f"{digest}/count") is None:
+                starts = range(0, len(content), _CHUNK_BYTES)
+                for index, start in enumerate(starts):
+                    await session.put_chunk(f"{digest}/{index}", content[start : start + _CHUNK_BYTES])
+                await session.put_chunk(f"{digest}/count", b"%d" % len(starts))
+        finally:
+            # After a cancellation the lease goes on, and would keep the lock for as long as this process lives.
+            await session.delete(LOCKS + digest)
 
 
 async def download(session: Session, digest: str) -> bytes | None:
