@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from commutator.protocol.engine import EngineLimits
-from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.errors import Fault, RequestError, invalid
 from commutator.protocol.messages import Handoff, TokenOutput
 from commutator.router.split import SplitMode
 from tests.support.engines import ScriptedEngine, spec_for
@@ -62,3 +62,15 @@ async def test_a_prefill_workers_overload_is_not_held_against_the_decode_worker(
             [True, False],
         ]
         assert bool(decode.requests[0].handoff) == needs_prefill
+
+
+@pytest.mark.parametrize("script", [[], [TokenOutput([], handoff=Handoff(1, {}))]], ids=["at once", "after a handoff"])
+async def test_a_prompt_that_the_only_means_of_prefill_finds_invalid_is_not_sent_again(stack, tiny, script):
+    decode, prefill = ScriptedEngine(...), ScriptedEngine(*script, invalid("It is too long."))
+    decode.kv_layout = prefill.kv_layout = "layout"
+    decode.needs_prefill = True
+    await stack.add_worker(spec_for("test", tiny, role="decode"), decode)
+    await stack.add_worker(spec_for("test", tiny, role="prefill"), prefill)
+    with pytest.raises(openai.BadRequestError, match="too long"):
+        await stack.chat()
+    assert len(prefill.requests) == 1

@@ -78,8 +78,7 @@ class Preparation:
             try:
                 await prefill.forward(lambda _: True)
             except RequestError as error:
-                self._splits.outcomes["failed"] += 1
-                outputs.fail(StepFailed(error))
+                outputs.fail(self._prefill_failed(error))
 
         if self._prefill:
             self._on_release.append(asyncio.create_task(follow(self._prefill)).cancel)
@@ -122,13 +121,17 @@ class Preparation:
             if output is None or output.handoff is None:
                 raise RequestError(Fault.INTERNAL, "The prefill worker gave nothing to decode from.")
         except RequestError as error:
-            self._splits.outcomes["failed"] += 1
             if error.fault is Fault.OVERLOADED:
                 pool.router.back_off(remote, time.monotonic())
-            raise StepFailed(error) from None
+            raise self._prefill_failed(error) from None
         self._splits.outcomes["split"] += 1
         # Without a finish reason, the engine is still computing, and sends the KV as it goes.
         if output.finish_reason:
             pool.router.prefilled(remote, time.monotonic())
             pool.router.finish(remote, time.monotonic())
         return output.handoff
+
+    def _prefill_failed(self, error: RequestError) -> Exception:
+        """Every prefill worker would refuse an invalid request, so only a local prefill is worth another attempt."""
+        self._splits.outcomes["failed"] += 1
+        return error if self._worker.needs_prefill and error.fault is Fault.INVALID_REQUEST else StepFailed(error)
