@@ -8,10 +8,14 @@ import openai
 import pytest
 
 from commutator.cluster.pool import encodes_for, same_weights
+from commutator.dispatch.dispatcher import Dispatcher
+from commutator.dispatch.job import LastOutput
+from commutator.frontend.formats.api import new_context
 from commutator.model.card import MediaSpec, ModelCard, TokenSpec, WorkerDetails
+from commutator.pipeline.postprocess import OUTPUTS
 from commutator.router.split import SplitMode
 from commutator.worker.worker import Timeouts
-from tests.support.engines import ScriptedEngine, spec_for
+from tests.support.engines import ScriptedEngine, request_for, spec_for
 from tests.support.models import write_tiny_folder
 from tests.support.stack import open_stack
 from tests.support.waiting import until
@@ -49,6 +53,21 @@ async def test_a_stream_moves_only_to_the_same_weights_and_otherwise_fails_at_on
     with pytest.raises(openai.APIError, match="differ in weights"):
         [chunk async for chunk in stream]
     assert not other.requests
+
+
+@pytest.mark.parametrize("old_weights_return", [False, True])
+async def test_the_rest_of_an_answer_follows_its_start_to_other_weights(stack, tunes, old_weights_return):
+    first = await stack.add_worker(spec_for("test", tunes[0]), engine(b"X"))
+    dispatcher, context = Dispatcher(stack.catalog.dispatch, *stack.cluster.pools), new_context()
+    first.cancel()
+    await until(lambda: not stack.cluster.pools)
+    await stack.add_worker(spec_for("test", tunes[1]), other := engine(b"a"))
+    # Reasoning and the JSON that follows it are two requests.
+    await dispatcher.generate(context, request_for([1], 1), LastOutput(OUTPUTS))
+    if old_weights_return:
+        await stack.add_worker(spec_for("test", tunes[0]), engine(b"X"))
+    await dispatcher.generate(context, request_for([1, 2], 1), LastOutput(OUTPUTS), begun=True)
+    assert len(other.requests) == 2
 
 
 async def test_kv_is_not_taken_from_another_fine_tune(tunes):

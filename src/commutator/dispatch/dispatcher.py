@@ -61,10 +61,11 @@ class Dispatcher:
         begun: bool = False,
     ) -> Coroutine[Any, Any, None]:
         """Feeds the receiver to the end. A request for the rest of an answer that has `begun` skips the queue."""
-        state = self._state
-        job = Generate(
-            context, state.cluster, self._pool, state.waiters, state.splits, request, receiver, attachments, begun
-        )
+        state, pool = self._state, self._pool
+        if (earlier := context.reservation) and earlier.router != pool.id:
+            # An earlier part of this request has moved to another pool, which may have other weights.
+            pool = next((other for other in state.cluster.pools if other.id == earlier.router), pool)
+        job = Generate(context, state.cluster, pool, state.waiters, state.splits, request, receiver, attachments, begun)
         return self._run(job, state.migration_limit)
 
     async def tokenize(self, context: RequestContext, request: TokenizeRequest) -> bytes:
