@@ -4,18 +4,20 @@ import argparse
 from collections.abc import Callable
 
 from commutator.dispatch.dispatcher import DEFAULT_MIGRATION_LIMIT
+from commutator.engines.registry import ENGINES
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, positive_float, positive_int
 from commutator.model.folder import NO_PARSER
 from commutator.model.parsing.parser import REASONING_PARSERS, TOOL_PARSERS
 from commutator.planner.policy import Goals, Size
 from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
+from commutator.runtime.stores.location import STORE_FORMS
 from commutator.worker.worker import Timeouts
 
 DEFAULT_HTTP_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
 
-_RUN_HELP = """\
+_INPUTS_HELP = """\
 inputs:
   in=text                Chat in the terminal. This is the default on a terminal.
   in=stdin               Answer the prompt on standard input. This is the default in a pipe.
@@ -23,24 +25,14 @@ inputs:
   in=batch:FILE          Answer each line of a JSON Lines file.
   in=dyn://NS.COMP.NAME  Be a worker for frontends that run elsewhere.
 
-engines:
-  out=torch              Run the built-in engine. This is the default.
-  out=vllm               Run vLLM.
-  out=vllm-rs            Run vLLM behind its Rust frontend, over gRPC.
-  out=sglang             Run SGLang.
-  out=trtllm             Run TensorRT-LLM.
-  out=llamacpp           Run llama.cpp. Where it is installed, this is the default for a .gguf.
-  out=mistralrs          Run mistral.rs.
-  out=http://HOST:PORT   Use an OpenAI-compatible server that already runs. Repeat this for several.
-  out=grpc://HOST:PORT   Use a vLLM gRPC server that already runs. Repeat this for several.
-  out=sim                Simulate the built-in engine's scheduler and timing, without weights.
-  out=echo_core          Answer with the templated prompt.
-  out=echo_full          Answer with the last message. This needs no model.
-  out=pytok:FILE         Run your own Python engine, on token ids.
-  out=pystr:FILE         Run your own Python engine, on OpenAI requests. This needs no model.
-  out=dyn                Use the workers of every model in discovery.
-  out=dyn://NS.COMP.NAME Use the workers of one endpoint.
 """
+
+
+def _engines_help() -> str:
+    outputs = {name + kind.target: kind.summary for name, kind in ENGINES.items()}
+    outputs["dyn"] = "Use the workers of every model in discovery."
+    outputs["dyn://NS.COMP.NAME"] = "Use the workers of one endpoint."
+    return "engines:\n" + "".join(f"  out={output:18} {summary}\n" for output, summary in outputs.items())
 
 
 def whole_number(text: str) -> int:
@@ -79,8 +71,7 @@ def goals_of(flags: argparse.Namespace) -> Goals:
 
 
 def add_discovery_flag(add: Callable[..., object]) -> None:
-    meaning = "Find workers through memory, file:DIR, etcd://HOST:PORT or nats://HOST:PORT (default: a local folder)."
-    add("--discovery", metavar="STORE", help=meaning)
+    add("--discovery", metavar="STORE", help=f"Find workers through {STORE_FORMS} (default: a local folder).")
 
 
 def add_model_flags(add: Callable[..., object]) -> None:
@@ -102,7 +93,7 @@ def command_parser(command: str) -> argparse.ArgumentParser:
         usage=f"%(prog)s {words} [options] [-- ENGINE ARGUMENTS]",
         description="MODEL is a Hugging Face id, a folder or a GGUF file."
         + (" `serve` is short for `run in=http`." if command == "serve" else ""),
-        epilog=_RUN_HELP if command == "run" else _RUN_HELP[_RUN_HELP.index("engines:") :],
+        epilog=(_INPUTS_HELP if command == "run" else "") + _engines_help(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -21,6 +21,8 @@ from commutator.protocol.errors import CannotRun, SetupError, missing_extra
 class EngineKind:
     """Functions are named as `module.function`, so that an engine's libraries load only where it runs."""
 
+    # `--help` shows this.
+    summary: str
     load: str
     # This runs once, before any worker starts, to refuse what cannot work and to download what all workers need.
     # It returns the spec if it has something to add to it.
@@ -57,6 +59,7 @@ _WEIGHT_FLAGS = ("model|model-path", "revision", "quantization|q", "load-format"
 
 ENGINES = {
     "torch": EngineKind(
+        "Run the built-in engine. This is the default.",
         "torch.load.load",
         "torch.support.prepare",
         can=_SPLIT | _MEDIA | _KV_EVENTS,
@@ -65,6 +68,7 @@ ENGINES = {
         weight_flags=("quantization",),
     ),
     "vllm": EngineKind(
+        "Run vLLM.",
         "vllm.in_process.load",
         can=_SPLIT | _MEDIA | _KV_EVENTS,
         needs=("vllm", "vllm"),
@@ -75,6 +79,7 @@ ENGINES = {
         weight_flags=_WEIGHT_FLAGS,
     ),
     "vllm-rs": EngineKind(
+        "Run vLLM behind its Rust frontend, over gRPC.",
         "vllm.rust_frontend.load",
         "vllm.rust_frontend.prepare",
         can=_KV_EVENTS,
@@ -85,6 +90,7 @@ ENGINES = {
         weight_flags=_WEIGHT_FLAGS,
     ),
     "sglang": EngineKind(
+        "Run SGLang.",
         "sglang.load",
         can=_SPLIT | _KV_EVENTS,
         needs=("sglang", "sglang", "zmq"),
@@ -93,6 +99,7 @@ ENGINES = {
         weight_flags=_WEIGHT_FLAGS,
     ),
     "trtllm": EngineKind(
+        "Run TensorRT-LLM.",
         "trtllm.load",
         "trtllm.prepare",
         takes_text=True,
@@ -101,6 +108,7 @@ ENGINES = {
         unused_flags=("dtype", "kv_cache_block_size"),
     ),
     "llamacpp": EngineKind(
+        "Run llama.cpp. Where it is installed, this is the default for a .gguf.",
         "llamacpp.launch.load",
         "llamacpp.launch.prepare",
         program=LLAMA_SERVER,
@@ -112,6 +120,7 @@ ENGINES = {
         unused_flags=("dtype", "kv_cache_block_size"),
     ),
     "mistralrs": EngineKind(
+        "Run mistral.rs.",
         "mistralrs.MistralRs",
         "mistralrs.prepare",
         needs=("mistralrs", "mistralrs"),
@@ -121,6 +130,7 @@ ENGINES = {
         unused_flags=("context_length", "kv_cache_block_size"),
     ),
     "http": EngineKind(
+        "Use an OpenAI-compatible server that already runs. Repeat this for several.",
         "openai_server.attach",
         "openai_server.prepare",
         target="://HOST:PORT",
@@ -130,6 +140,7 @@ ENGINES = {
         unused_flags=(*_SET_WHERE_IT_RUNS, "revision", "trust_remote_code"),
     ),
     "grpc": EngineKind(
+        "Use a vLLM gRPC server that already runs. Repeat this for several.",
         "vllm.grpc_server.attach",
         "vllm.grpc_server.prepare",
         can=_KV_EVENTS,
@@ -138,11 +149,26 @@ ENGINES = {
         foreign=True,
         unused_flags=_SET_WHERE_IT_RUNS,
     ),
-    "sim": EngineKind("sim.load", can=_SPLIT | _KV_EVENTS, reads_gguf=True),
-    "echo_core": EngineKind("echo.TokenEcho", reads_gguf=True),
-    "echo_full": EngineKind("echo.TextEcho", takes_text=True, reads_gguf=True),
-    "pytok": EngineKind("python.file.load_token_engine", target=":FILE", reads_gguf=True),
-    "pystr": EngineKind("python.file.load_text_engine", target=":FILE", takes_text=True, reads_gguf=True),
+    "sim": EngineKind(
+        "Simulate the built-in engine's scheduler and timing, without weights.",
+        "sim.load",
+        can=_SPLIT | _KV_EVENTS,
+        reads_gguf=True,
+    ),
+    "echo_core": EngineKind("Answer with the templated prompt.", "echo.TokenEcho", reads_gguf=True),
+    "echo_full": EngineKind(
+        "Answer with the last message. This needs no model.", "echo.TextEcho", takes_text=True, reads_gguf=True
+    ),
+    "pytok": EngineKind(
+        "Run your own Python engine, on token ids.", "python.file.load_token_engine", target=":FILE", reads_gguf=True
+    ),
+    "pystr": EngineKind(
+        "Run your own Python engine, on OpenAI requests. This needs no model.",
+        "python.file.load_text_engine",
+        target=":FILE",
+        takes_text=True,
+        reads_gguf=True,
+    ),
 }
 # With no `out=`, these are offered what the built-in engine refuses. Those that run the most models come first.
 FOLDER_FALLBACKS = ("vllm", "sglang", "mistralrs")
@@ -192,7 +218,7 @@ def weights_of(spec: EngineSpec) -> str | None:
 
     The first word is a digest of the files. Any engine arguments that change the weights follow as a second digest.
     """
-    kind = ENGINES.get(spec.kind, EngineKind(""))
+    kind = ENGINES.get(spec.kind, EngineKind("", ""))
     # A server that already runs may have other weights than those beside our copy of its tokenizer.
     if spec.source is None or kind.takes_text or kind.target == "://HOST:PORT":
         return None

@@ -49,6 +49,7 @@ _SERVICES = (
         ("NATS_TLS_CA_CERT_PATH", "NATS_TLS_CLIENT_CERT_PATH", "NATS_TLS_CLIENT_KEY_PATH"),
     ),
 )
+STORE_FORMS = "memory, file:DIR, " + " or ".join(f"{service.name}://HOST:PORT" for service in _SERVICES)
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,7 @@ def locate(text: str | None, environment: Mapping[str, str] = os.environ) -> Ser
     for service in _SERVICES:
         if text.partition("://")[0] in service.schemes[:2]:
             return _servers(service, text, environment)
-    urls = " or ".join(f"{service.name}://HOST:PORT" for service in _SERVICES)
-    raise SetupError(f"--discovery {text.rpartition('@')[2]!r} is not known. Use memory, file:DIR, {urls}.")
+    raise SetupError(f"--discovery {text.rpartition('@')[2]!r} is not known. Use {STORE_FORMS}.")
 
 
 def _servers(service: _Service, text: str, environment: Mapping[str, str]) -> Servers:
