@@ -1,6 +1,5 @@
 """Lets a program call the instances of an endpoint."""
 
-import asyncio
 import itertools
 import random
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from commutator.runtime.client import Connection, RemoteStream
 from commutator.runtime.discovery import RECORD_VERSION, Instance, static_id
 from commutator.runtime.links import Link, follow
 from commutator.runtime.runtime import Runtime
+from commutator.runtime.tasks import Changes
 from commutator.telemetry import tracing
 
 _ANYTHING = msgspec.msgpack.Decoder()
@@ -28,7 +28,7 @@ class Instances:
     def __init__(self, runtime: Runtime, endpoint: Endpoint, address: str | None) -> None:
         self.endpoint = endpoint
         self.connections: dict[int, Connection] = {}
-        self.joined = asyncio.Event()
+        self.changes = Changes()
         self._runtime = runtime
         self._static = None if address is None else _static_instance(endpoint, address)
 
@@ -41,8 +41,7 @@ class Instances:
     async def _attend(self, link: Link) -> None:
         async def use(connection: Connection) -> None:
             self.connections[link.instance.id] = connection
-            self.joined.set()
-            self.joined = asyncio.Event()
+            self.changes.announce()
             try:
                 await connection.gone.wait()
             finally:
@@ -102,9 +101,8 @@ class Client:
         return sorted(id_ for id_, connection in self._instances.connections.items() if connection.takes_calls)
 
     async def wait_for_instances(self, count: int = 1) -> list[int]:
-        while len(instance_ids := self.instance_ids()) < count:
-            await self._instances.joined.wait()
-        return instance_ids
+        await self._instances.changes.until(lambda: len(self.instance_ids()) >= count)
+        return self.instance_ids()
 
     async def round_robin(self, request: Any) -> Stream:
         return self._call(request, lambda instance_ids: instance_ids[next(self._turns) % len(instance_ids)])

@@ -25,7 +25,6 @@ from commutator.launch.processes.lifecycle import Signals, run_together
 from commutator.launch.processes.supervisor import Supervisor
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
-from commutator.protocol.errors import first_error_only
 from commutator.router.policies import RouterMode
 from commutator.router.split import SplitMode
 from commutator.runtime.address import Endpoint
@@ -33,6 +32,7 @@ from commutator.runtime.discovery import make_store
 from commutator.runtime.network import cluster_secret
 from commutator.runtime.runtime import Runtime
 from commutator.runtime.stores.folder import FileStore
+from commutator.runtime.tasks import all_of
 
 _POLL_S = 0.05
 _JOIN_S = 10.0
@@ -108,11 +108,9 @@ class Frontends:
                 group = _FrontendGroup(1 + len(others), folder, secrets.token_hex())
                 siblings = await exits.enter_async_context(group.join(0))
             monitor = self._monitor = Monitor(catalog, siblings)
-            with first_error_only():
-                async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(_serve(self._server, monitor, drain_s))
-                    tasks.create_task(Autoscaler(monitor, self._options.goals, scaling).run())
-                    tasks.create_task(Supervisor("Frontend", starters, lambda: None, lambda: drain_s).run())
+            autoscaler = Autoscaler(monitor, self._options.goals, scaling)
+            supervisor = Supervisor("Frontend", starters, lambda: None, lambda: drain_s)
+            await all_of([_serve(self._server, monitor, drain_s), autoscaler.run(), supervisor.run()])
 
     async def all_see(self, model: str) -> None:
         """Waits until the others are connected to as many of its workers as this one."""

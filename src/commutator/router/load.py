@@ -69,10 +69,9 @@ class Load:
         """Only our own requests count, since we would always be the last to hear that another router's had ended."""
         return self.max_requests is not None and self.own.requests >= self.max_requests
 
-    def prefill_elsewhere(self, request: QueuedRequest, remote: bool) -> None:
+    def prefill_elsewhere(self, request: QueuedRequest) -> None:
         self.own.queued_tokens -= request.queued_tokens
-        request.remote = remote
-        self.own.queued_tokens += request.queued_tokens
+        request.remote = True
 
     def expected_overlap(self, hashes: list[int], cached_blocks: int) -> int:
         """A prefix that is being computed here counts as cached, though no event has said so yet."""

@@ -45,7 +45,7 @@ class Splitter:
                 self._moved_s *= 1 - 1 / _MEMORY
                 return None
         prefill.reserve(remote, there, new_tokens, now_s)
-        here.prefill_elsewhere(request, True)
+        here.prefill_elsewhere(request)
         return remote
 
     def moved(self, tokens: int, took_s: float) -> None:

@@ -1,7 +1,6 @@
 """Serves a worker's probes and metrics on `--status-port`. Its threads answer even while an engine is busy."""
 
 import json
-import socket
 import threading
 from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,14 +13,16 @@ from commutator.worker.worker import EngineWorker
 _PREFIX = "commutator_worker_"
 
 
-class StatusServer:
+class StatusServer(ThreadingHTTPServer):
     """Start it before the engine loads, and set `worker` afterwards."""
 
     def __init__(self, host: str, port: int, stopping: Callable[[], bool]) -> None:
+        super().__init__((host, port), _StatusHandler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listen(host, port, "--status-port")
         self._stopping = stopping
         self.worker: EngineWorker | None = None
-        server = _StatusListener(listen(host, port, "--status-port"), self)
-        threading.Thread(target=server.serve_forever, name="status", daemon=True).start()
+        threading.Thread(target=self.serve_forever, name="status", daemon=True).start()
 
     @property
     def _ready(self) -> bool:
@@ -77,24 +78,16 @@ class StatusServer:
             add("media_cache_bytes", "Bytes of embeddings that the encoder keeps for reuse.", encoder.cached_bytes)
         return page.render()
 
-
-class _StatusListener(ThreadingHTTPServer):
-    def __init__(self, listener: socket.socket, status: StatusServer) -> None:
-        super().__init__(listener.getsockname()[:2], _StatusHandler, bind_and_activate=False)
-        self.socket.close()
-        self.socket = listener
-        self.status = status
-
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A client that hangs up early is not worth a traceback."""
 
 
 class _StatusHandler(BaseHTTPRequestHandler):
-    server: _StatusListener
+    server: StatusServer
     timeout = 10
 
     def do_GET(self) -> None:
-        status, content_type, body = self.server.status.answer(self.path.partition("?")[0])
+        status, content_type, body = self.server.answer(self.path.partition("?")[0])
         self.send_response(status)
         self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(body)))

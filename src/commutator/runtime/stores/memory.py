@@ -1,9 +1,9 @@
 """Keeps discovery within one process."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 
 from commutator.runtime.stores.base import Store
+from commutator.runtime.tasks import Changes
 
 
 class MemoryStore(Store):
@@ -14,16 +14,16 @@ class MemoryStore(Store):
         self._records: dict[str, bytes] = {}
         self._blobs: dict[str, bytes] = {}
         self._leases: set[MemoryStore] = beside._leases if beside else set()
-        self._watchers: set[asyncio.Event] = beside._watchers if beside else set()
+        self._changes: Changes = beside._changes if beside else Changes()
         self._leases.add(self)
 
     async def put(self, key: str, value: bytes) -> None:
         self._records[key] = value
-        self._notify()
+        self._changes.announce()
 
     async def delete(self, key: str) -> None:
         self._records.pop(key, None)
-        self._notify()
+        self._changes.announce()
 
     def _list(self, prefix: str) -> dict[str, bytes]:
         return {key: value for lease in self._leases for key, value in lease._records.items() if key.startswith(prefix)}
@@ -39,22 +39,9 @@ class MemoryStore(Store):
 
     async def close(self) -> None:
         self._leases.discard(self)
-        self._notify()
+        self._changes.announce()
 
     async def watch(self, prefix: str) -> AsyncGenerator[dict[str, bytes], None]:
-        changed = asyncio.Event()
-        self._watchers.add(changed)
-        previous = None
-        try:
-            while True:
-                changed.clear()
-                if (listing := self._list(prefix)) != previous:
-                    previous = listing
-                    yield listing
-                await changed.wait()
-        finally:
-            self._watchers.discard(changed)
-
-    def _notify(self) -> None:
-        for changed in self._watchers:
-            changed.set()
+        while True:
+            yield (listing := self._list(prefix))
+            await self._changes.until(lambda: self._list(prefix) != listing)

@@ -14,6 +14,7 @@ from commutator.runtime.stores import blobs
 from commutator.runtime.stores.base import Store
 from commutator.runtime.stores.location import Servers, join_address
 from commutator.runtime.stores.session import CALL_TIMEOUT_S, Session
+from commutator.runtime.tasks import Changes
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class RemoteStore(Store):
         self._broken = asyncio.Event()
         self._listing: dict[str, bytes] | None = None
         self._wanted = asyncio.Event()
-        self._changed = asyncio.Event()
+        self._changes = Changes()
 
     async def open(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -181,13 +182,12 @@ class RemoteStore(Store):
         listing = {key: value for key, value in listing.items() if not key.startswith(blobs.LOCKS)}
         if listing != self._listing:
             self._listing = listing
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._changes.announce()
 
     async def _listing_after(self, previous: dict[str, bytes] | None) -> dict[str, bytes]:
         self._wanted.set()
-        while self._listing is None or self._listing is previous:
-            await self._changed.wait()
+        await self._changes.until(lambda: self._listing is not previous)
+        assert self._listing is not None
         return self._listing
 
     async def _write(
