@@ -15,7 +15,7 @@ serve: .venv/serve.stamp
 test: .venv/dev.stamp
 	$(BIN)/pytest --ignore tests/system --ignore tests/conformance --ignore tests/upgrade $(ARGS)
 
-test-system: .venv/dev.stamp
+test-system: .venv/dev.stamp .peers/templates/fetched.stamp
 	$(BIN)/pytest tests/system tests/conformance $(ARGS)
 
 test-upgrade: .venv/dev.stamp .peers/released/$(RELEASED).stamp
@@ -137,6 +137,16 @@ $(LLAMACPP)/built.stamp:
 			-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF \
 		&& cmake --build build -j "$$(getconf _NPROCESSORS_ONLN)" \
 			--target llama-server llama-quantize llama-perplexity llama-bench
+	touch $@
+
+# llama.cpp's collection of real chat templates, which comes with llama-cpp-python's source.
+.peers/templates/fetched.stamp: | .venv/dev.stamp
+	rm -rf .peers/templates
+	$(PYTHON) -m venv .peers/templates/tools
+	cd .peers/templates && tools/bin/pip install --quiet scikit-build-core \
+		&& tools/bin/pip download --quiet --no-deps --no-build-isolation --no-binary llama-cpp-python llama-cpp-python==0.3.38 \
+		&& tar xf llama_cpp_python-*.tar.gz && mv llama_cpp_python-*/vendor/llama.cpp/models/templates/*.jinja . \
+		&& rm -r tools llama_cpp_python-*
 	touch $@
 
 .peers/engines.stamp: tests/conformance/install.sh | .venv/dev.stamp

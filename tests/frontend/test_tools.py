@@ -167,7 +167,11 @@ async def test_a_schema_binds_only_after_the_reasoning(stack, speak):
     ],
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(stack, speak, options, param):
-    engine = await speak("ok", template="glm4moe")
+    # It writes a call's values without their keys, so no parser could read them back.
+    calls = (
+        "{% for c in m.tool_calls %}<call>{{ c.function.name }}:{{ c.function.arguments.values() | join }}{% endfor %}"
+    )
+    engine = await speak("ok", template="{{ tools }}{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
     with pytest.raises(openai.BadRequestError) as caught:
         await stack.chat(extra_body=options)
     assert (caught.value.param, engine.requests) == (param, [])

@@ -1,24 +1,27 @@
 """Real models' chat templates, as the `trl` package carries them."""
 
 import json
-import re
+import random
 from importlib.metadata import distribution
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from commutator.model.chat.format import ChatFormat
+from commutator.model.chat.samples import Setting, sample_turn
 from commutator.model.chat.template import ChatTemplate
 from commutator.model.parsing.parser import detect_parsers
 from commutator.protocol.errors import RequestError
 from commutator.protocol.openai import ChatRequest
-from tests.support.parsing import parse, syntax_for
+from tests.support.parsing import parse
+from tests.support.templates import check_habits, check_round_trip, conversations_for
 
 TEMPLATES = {
     file.stem: file.read_text()
     for file in distribution("trl").files
     if file.suffix == ".jinja" and not file.stem.endswith("_training")
 }
+DERIVED = ["glm4moe", "glm5", "gemma4_v10", "deepseekv4_1_flash", "inkling", "muse_spark"]
 SPECIAL = {"bos_token": "<s>", "eos_token": "</s>"}
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "it's <é>", "parameters": PARAMETERS}}]
@@ -83,34 +86,32 @@ def test_no_template_loses_a_tool_a_call_or_a_result(name):
     assert '\\"city' not in text
 
 
-def turn(role, text, **more):
-    return {"role": role, "content": text, **more}
+# The system tests do this for every template.
+@pytest.mark.parametrize("name", [*DERIVED, "qwen2_5", "qwen3_5_think", "llama3_1", "gptoss"])
+def test_what_agents_send_is_shown_and_the_templates_calls_are_read_back(name):
+    check_habits(TEMPLATES[name])
+    assert check_round_trip(TEMPLATES[name])
 
 
-def both_calls():
-    calls = [{**calling(f'{{"city": "word{n}"}}')["tool_calls"][0], "id": f"call_{n}"} for n in (1, 2)]
-    return [
-        turn("assistant", None, tool_calls=calls),
-        *(turn("tool", f"word{n + 2}", tool_call_id=f"call_{n}") for n in (1, 2)),
-    ]
+@pytest.mark.parametrize("name", DERIVED)
+def test_a_derived_format_reads_any_text_the_same_at_any_chunking(name):
+    rng, conversations = random.Random(0), conversations_for(TEMPLATES[name])
+    syntax = conversations.plan(ChatRequest.parse({"messages": CHAT, "tools": TOOLS})).syntax
+    answer = sample_turn(conversations.format, Setting(True), "Hm.", "So.", (("weather", ARGUMENTS),) * 2, TOOLS).answer
+    for _ in range(200):
+        cuts = sorted(rng.sample(range(len(answer)), 4))
+        text = (
+            answer[: cuts[0]] + rng.choice(["", "<", " x", "\n", "\0"]) + answer[cuts[1] : cuts[2]] + answer[cuts[3] :]
+        )
+        assert parse(syntax, text, [len(text) + 1]) == parse(syntax, text, [rng.randint(1, 5), 1]), text
 
 
-HABITS = {
-    "two system messages": [turn("system", "word1"), turn("developer", "word2"), turn("user", "word3")],
-    "two user messages": [turn("user", "word1"), turn("user", "word2")],
-    "parallel calls": [QUESTION, *both_calls()],
-    "text after a result": [QUESTION, calling("{}"), {**RESULT, "content": "word1"}, turn("user", "word2")],
-    "a call that was cut short": [QUESTION, calling('{"city": "word1'), RESULT],
-}
-
-
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_no_template_refuses_or_drops_what_agents_send(name):
-    chat = ChatFormat(TEMPLATES[name], None, SPECIAL, detect_parsers(TEMPLATES[name])[0])
-    bare_tool = {"type": "function", "function": {"name": "weather"}}
-    for habit, messages in HABITS.items():
-        text = chat.render(ChatRequest.parse({"messages": messages, "tools": [bare_tool]}))
-        assert set(re.findall(r"word\d", text)) == set(re.findall(r"word\d", str(messages))), habit
+@pytest.mark.parametrize("name", DERIVED)
+@pytest.mark.parametrize("text", ["a <", "weather is fine", " to=do later", "<tool_call>no call", "1 < 2 > [0]"])
+def test_a_derived_format_loses_no_text_that_only_looks_like_a_call(name, text):
+    syntax = conversations_for(TEMPLATES[name]).plan(ChatRequest.parse({"messages": CHAT, "tools": TOOLS})).syntax
+    content, reasoning, calls = parse(syntax, text)
+    assert ((content + reasoning).strip(), calls) == (text.strip(), [])
 
 
 @pytest.mark.parametrize(
@@ -133,14 +134,47 @@ def test_parsers_are_chosen_from_the_template(name, parsers):
     assert detect_parsers(TEMPLATES[name]) == parsers
 
 
-@pytest.mark.parametrize("name", [name for name, source in TEMPLATES.items() if detect_parsers(source)[0]])
-def test_the_chosen_parser_reads_the_calls_that_the_template_writes(name):
-    source = TEMPLATES[name]
-    if not ChatFormat(source, None, SPECIAL, detect_parsers(source)[0])._shows_calls:
-        assert "weather" in ours(source, [QUESTION, calling("{}"), RESULT], tools=TOOLS)
-        return
-    both = ours(source, [QUESTION, calling(json.dumps(ARGUMENTS))], tools=TOOLS, add_generation_prompt=False)
-    # Without what opens the assistant's turn, where a call has no opener of its own.
-    answer = both[both.rindex("Rain?") :].rpartition("<|end_header_id|>")[2]
-    _, _, calls = parse(syntax_for(detect_parsers(source)[0], None, {"weather": PARAMETERS}), answer)
-    assert [(tool, json.loads(arguments)) for tool, arguments in calls] == [("weather", ARGUMENTS)]
+@pytest.mark.parametrize(
+    ("name", "effort", "expected"),
+    [
+        ("qwen3_8", "high", "xhigh"),
+        ("qwen3_8", "minimal", "to low"),
+        ("gptoss", "xhigh", ": high"),
+        ("gptoss", "none", ": low"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_level_that_the_template_knows(name, effort, expected):
+    assert expected in ours(TEMPLATES[name], CHAT, reasoning_effort=effort)
+
+
+def test_a_system_message_at_each_turn_keeps_the_prefix():
+    def notice(left):
+        return {"role": "system", "content": f"{left} tokens remain"}
+
+    thinking = {**calling("{}"), "reasoning_content": "Hm."}
+    first = [{"role": "system", "content": "Rules."}, QUESTION, notice(99), thinking, RESULT, notice(89)]
+    prompts = [
+        ours(TEMPLATES["qwen3_5_think"], one, tools=TOOLS) for one in (first, [*first, thinking, RESULT, notice(79)])
+    ]
+    assert prompts[1].startswith(prompts[0])
+    assert prompts[0].index("wet") < prompts[0].index("89 tokens")
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}", "[a][b]"),
+        ("{% for m in messages %}[{{ m.content }}]{% endfor %}", "[a\nb]"),
+    ],
+)
+def test_parts_stay_parts_for_a_template_that_loops_over_them(source, expected):
+    assert ours(source, [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_vl", "smollm2"])
+def test_a_tools_image_reaches_a_model_that_sees_and_is_a_note_for_others(name):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    messages = [QUESTION, calling("{}"), {**RESULT, "content": [{"type": "text", "text": "wet"}, image]}]
+    assert "an image that you cannot be shown" in ours(TEMPLATES[name], messages, tools=TOOLS)
+    seeing = ChatFormat(TEMPLATES["qwen3_vl"], None, SPECIAL, "hermes", "image")
+    assert seeing.render(ChatRequest.parse({"messages": messages, "tools": TOOLS})).count("<|image_pad|>") == 1

@@ -20,6 +20,11 @@ from commutator.protocol.errors import RequestError, SetupError
 from commutator.protocol.openai import ChatRequest
 
 _SAMPLE = ChatRequest.parse({"messages": [{"role": "user", "content": "Hello!"}]})
+_ROUND_TRIPS = {
+    True: ". The calls that the template writes are read back whole",
+    False: " does not read the calls that the template writes. Leave out --tool-call-parser",
+    None: "",
+}
 
 
 def check(arguments: list[str]) -> int:
@@ -105,15 +110,18 @@ def _chat(folder: ModelFolder, card: TokenSpec) -> Iterator[tuple[str, str]]:
         yield "Missing", f"a chat template, so only /v1/completions works. Add {TEMPLATE_FILE} to the folder"
         return
     conversations = Conversations(card, folder.files, folder.vocabulary)
+    answers = conversations.answers
     second = ", and another for tools" if TOOLS_TEMPLATE_FILE in folder.templates else ""
     yield "Chat template", f"{len(folder.templates[TEMPLATE_FILE]):,} characters{second}"
     if not conversations.format.lists_tools:
         yield "Tool calls", f"{conversations.format.tool_parser}, by added instructions: the template ignores tools"
-    elif card.tool_parser:
-        yield "Tool calls", card.tool_parser
+    elif answers.calls or answers.harmony or answers.derived_calls:
+        parser = "in a format derived from the template" if answers.derived_calls else card.tool_parser
+        yield "Missing" if answers.round_trip is False else "Tool calls", f"{parser}{_ROUND_TRIPS[answers.round_trip]}"
     else:
         yield "Missing", "a parser for its tool calls, so only a forced `tool_choice` works. Try --tool-call-parser"
-    yield "Reasoning", card.reasoning_parser or "none"
+    derived = "in a format derived from the template" if answers.derived_reasoning else "none"
+    yield "Reasoning", card.reasoning_parser or derived
     try:
         text = conversations.plan(_SAMPLE).text
     except RequestError as error:

@@ -6,13 +6,13 @@ import msgspec
 from msgspec import Struct
 
 from commutator.model.card import TEMPLATE_FILE, TOOLS_TEMPLATE_FILE, TokenSpec
+from commutator.model.chat.answer_format import AnswerFormat
+from commutator.model.chat.effort import SWITCHES
 from commutator.model.chat.format import ChatFormat
-from commutator.model.parsing.calls import CALL_FORMATS, CallFormat, json_calls, list_of_known_calls
+from commutator.model.parsing.calls import CallFormat, json_calls, list_of_known_calls
 from commutator.model.parsing.parser import (
-    GPT_OSS,
-    HARMONY,
     HARMONY_ANSWER,
-    REASONING_FORMATS,
+    HARMONY_END_OF_REASONING,
     REASONING_PARSERS,
     TOOL_PARSERS,
     Syntax,
@@ -35,6 +35,8 @@ class Turn(Struct):
     schema: str | None = None
     # The schema holds only after this token, which ends the reasoning.
     free_until: int | None = None
+    # This text is put into the answer if the reasoning reaches its budget.
+    reasoning_closer: str = ""
 
 
 class Conversations:
@@ -46,8 +48,8 @@ class Conversations:
         source, source_for_tools = files[TEMPLATE_FILE].decode(), for_tools.decode() if for_tools else None
         media_kind = spec.media.kind if spec.media else None
         self.format = ChatFormat(source, source_for_tools, spec.special_tokens, spec.tool_parser, media_kind)
-        self._harmony = spec.tool_parser == HARMONY or spec.reasoning_parser == GPT_OSS
-        self._reasoning = REASONING_FORMATS.get(spec.reasoning_parser or "")
+        self.answers = AnswerFormat(self.format, spec.tool_parser, spec.reasoning_parser, vocabulary.special)
+        self._harmony, self._reasoning = self.answers.harmony, self.answers.reasoning
         self._end_of_reasoning = vocabulary.id_of(self._reasoning.closers[0]) if self._reasoning else None
 
     def plan(self, request: ChatRequest) -> Turn:
@@ -61,11 +63,20 @@ class Conversations:
         elif tools and turn.schema:
             turn.schema, calls = _answer_or_calls(request, tools), _CALLS_OR_ANSWER
         elif tools:
-            calls = CALL_FORMATS.get(self.format.tool_parser or "")
-            if calls is None and not self._harmony:
+            calls = self.answers.calls
+            if not (calls or self._harmony or self.answers.derived_calls):
                 reason = "this model's way of calling them is not known. Set `tool_choice`, or --tool-call-parser"
                 raise unsupported("tools", reason)
         in_reasoning = self._is_reasoning(turn.text) and not request.continue_final_message
+        if (layout := self.answers.layout) and (self.answers.derived_reasoning or (tools and not turn.schema)):
+            if not turn.schema:
+                in_reasoning |= layout.opens_reasoning(turn.text) and not request.continue_final_message
+                turn.syntax = Syntax(starts_reasoning=in_reasoning, tools=tools, layout=layout)
+                turn.reasoning_closer = layout.reasoning_closer
+                return turn
+            turn.text += layout.lead_to_content(turn.text)
+        if turn.schema and self._end_of_reasoning is not None and not in_reasoning and _asks_to_reason(request):
+            in_reasoning = self._open_reasoning(turn)
         # A continued message has its header already.
         harmony = self._harmony and not turn.schema and not request.continue_final_message
         if turn.schema and self._harmony:
@@ -76,8 +87,19 @@ class Conversations:
                 turn.text += self._reasoning.closers[0]
                 in_reasoning = False
         if calls or forced or harmony or self._reasoning:
-            turn.syntax = Syntax(calls, self._reasoning, harmony, in_reasoning, tools, forced)
+            turn.syntax = Syntax(calls, self._reasoning, harmony, in_reasoning, tools, forced, bound=bool(turn.schema))
+            turn.reasoning_closer = (
+                self._reasoning.closers[0] if self._reasoning else HARMONY_END_OF_REASONING * harmony
+            )
         return turn
+
+    def _open_reasoning(self, turn: Turn) -> bool:
+        """The model would open its reasoning itself, which a schema forbids."""
+        assert self._reasoning is not None
+        if turn.text.rstrip().endswith(self._reasoning.closers):
+            return False
+        turn.text += self._reasoning.openers[0]
+        return True
 
     def _is_reasoning(self, prompt: str) -> bool:
         if self._reasoning is None:
@@ -86,6 +108,11 @@ class Conversations:
         return tail.endswith(self._reasoning.openers) or (
             self._reasoning.implied and not tail.endswith(self._reasoning.closers)
         )
+
+
+def _asks_to_reason(request: ChatRequest) -> bool:
+    switched_on = any((request.chat_template_kwargs or {}).get(name) for name in SWITCHES)
+    return (switched_on or request.reasoning_effort not in (None, "none")) and not request.continue_final_message
 
 
 def _forced_schema(tools: dict[str, dict[str, Any]], forced: str | None, several: bool) -> str:

@@ -43,7 +43,9 @@ class Media:
     ) -> Prompt:
         """Replaces each placeholder that the template printed by its file's tokens."""
         spec = self._spec
-        parts = [(part, kind) for part in _parts_of(request) if (kind := str(part.get("type"))) in MEDIA_PARTS]
+        parts = [
+            (part, kind) for part in _parts_of(request) if MEDIA_PARTS.get(kind := str(part.get("type"))) == spec.kind
+        ]
         if not parts:
             return Prompt(rendered)
         if len(parts) * (request.n or 1) > MAX_CHOICES:

@@ -76,12 +76,12 @@ class Preprocessor:
             raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
         turn, salt = self.conversations.plan(request), request.cache_salt or ""
         # The template prints the special tokens that it wants.
-        tokens = await self._tokenize(context, turn.text, "messages", add_special_tokens=False, salt=salt)
+        tokens = await self.tokenize(context, turn.text, "messages", add_special_tokens=False, salt=salt)
         if self._media is None:
             return turn, Prompt(tokens)
         return turn, await self._media.expand(context, request, tokens, partial(self.check_length, param="messages"))
 
-    async def _tokenize(
+    async def tokenize(
         self, context: RequestContext, text: str, param: str, *, add_special_tokens: bool, salt: str = ""
     ) -> bytes:
         if len(text) > self._spec.context_length * _MAX_CHARACTERS_PER_TOKEN:
@@ -100,7 +100,7 @@ class Preprocessor:
         """Tokenizes a prompt that no template has touched."""
         if not isinstance(prompt, str):
             return self.check_length(pack_tokens(self._check_ids(prompt, param)), param, room)
-        tokens = await self._tokenize(context, prompt, param, add_special_tokens=True)
+        tokens = await self.tokenize(context, prompt, param, add_special_tokens=True)
         first, second = tokens[:TOKEN_BYTES], tokens[TOKEN_BYTES : 2 * TOKEN_BYTES]
         if self._bos and first == second and prompt.startswith(self._bos) and not prompt.startswith(self._bos * 2):
             # The client rendered a template itself, and the tokenizer has added another BOS.

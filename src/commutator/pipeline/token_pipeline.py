@@ -18,7 +18,7 @@ from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
 from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import unsupported
-from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest
+from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest, unpack_tokens
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 from commutator.runtime.tasks import all_of
 
@@ -32,6 +32,8 @@ class _PlannedChoice(Struct):
     wrap: Callable[[Sink], Sink] | None = None
     end_of_reasoning: int | None = None
     attachments: tuple[Attachment, ...] = ()
+    reasoning_budget: int | None = None
+    reasoning_closer: bytes = b""
 
 
 class TokenPipeline(Pipeline):
@@ -59,7 +61,15 @@ class TokenPipeline(Pipeline):
                 several = request.parallel_tool_calls is not False
                 return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
-        choices = [_PlannedChoice(one, vocabulary, wrap, turn.free_until, prompt.attachments) for one in requests]
+        budget, closer = request.thinking_token_budget if turn.reasoning_closer else None, b""
+        if budget is not None:
+            closer = await self._preprocessor.tokenize(
+                context, turn.reasoning_closer, "messages", add_special_tokens=False
+            )
+        choices = [
+            _PlannedChoice(one, vocabulary, wrap, turn.free_until, prompt.attachments, budget, closer)
+            for one in requests
+        ]
         return self._generation(context, choices, request.n)
 
     async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
@@ -122,17 +132,19 @@ class TokenPipeline(Pipeline):
 
     async def _answer(self, context: RequestContext, choice: _PlannedChoice, decoder: ChoiceDecoder) -> None:
         request, generate, end = choice.request, self._dispatcher.generate, choice.end_of_reasoning
-        if end is None:
+        if end is None and choice.reasoning_budget is None:
             await generate(context, request, decoder, choice.attachments)
         else:
-            # The reasoning is a request of its own with no schema, which works on any engine.
-            stopping = replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, end))
-            reasoning = ReasoningReceiver(decoder, end)
-            await generate(
-                context, replace(request, stopping=stopping, json_schema=None), reasoning, choice.attachments
-            )
+            # The reasoning is a request of its own, which works on any engine. It has no schema.
+            first, reasoning = request, ReasoningReceiver(decoder, end, choice.reasoning_budget)
+            if end is not None:
+                stopping = replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, end))
+                first = replace(request, stopping=stopping, json_schema=None)
+            await generate(context, first, reasoning, choice.attachments)
             decoder.cached_tokens = reasoning.cached_tokens
-            if reasoning.reached_end and not decoder.finished:
+            if reasoning.over_budget:
+                decoder.push(TokenOutput(unpack_tokens(choice.reasoning_closer).tolist()))
+            if (reasoning.reached_end or reasoning.over_budget) and not decoder.finished:
                 await generate(context, request.after(decoder.start_anew()), decoder, choice.attachments, begun=True)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))

@@ -170,6 +170,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: _Count | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -240,7 +241,7 @@ def _split(prompts: _Prompts, param: str) -> list[str | list[int]]:
     return [token_ids]
 
 
-def text_of(content: Any, media_kind: str | None = None, marker: str = "") -> str:
+def text_of(content: Any, media_kind: str | None = None, marker: str = "", between: str = "\n") -> str:
     """Turns a message's content (text, parts or null) into text. Each part of `media_kind` becomes `marker`."""
     if content is None or isinstance(content, str):
         return content or ""
@@ -259,9 +260,8 @@ def text_of(content: Any, media_kind: str | None = None, marker: str = "") -> st
         else:
             taken = f"text and {media_kind}" if media_kind else "`text`"
             raise unsupported("messages", f"here this model takes only {taken} parts, not {kind!r}")
-    text = "\n".join(texts)
-    if media_kind and marker in text:
-        # The lines between text parts are ours. A template decides what goes around media.
-        runs = itertools.groupby(texts, marker.__eq__)
-        return "".join(("" if is_media else "\n").join(run) for is_media, run in runs)
-    return text
+    if not media_kind:
+        return between.join(texts)
+    # A template decides what goes around media.
+    runs = itertools.groupby(texts, marker.__eq__)
+    return "".join(("" if is_media else between).join(run) for is_media, run in runs)

@@ -13,21 +13,22 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from commutator.model.chat import history
+from commutator.model.chat.effort import Efforts
 from commutator.model.chat.history import CALL_WRITERS, Message
 from commutator.model.chat.template import ChatTemplate
+from commutator.model.chat.tools import simplified
 from commutator.model.parsing.values import loaded
 from commutator.protocol.errors import RequestError, invalid, unsupported
 from commutator.protocol.openai import ChatRequest, text_of
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _END_OF_TEXT = "\ue000end of the last message\ue000"
-# This holds a media part's place while messages are plain text. No client can know it.
-_MEDIA = f"\ue000{secrets.token_hex(16)}\ue000"
+# While messages are plain text, these stand for a media part and for the gap between text parts. No client knows them.
+_MEDIA, _NEXT_PART = (f"\ue000{secrets.token_hex(16)}\ue000" for _ in range(2))
 
 _SCHEMA = {"type": "object", "properties": {"place": {"type": "string", "description": "a"}}, "required": []}
-_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}, "required": []}}
 _TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "a", "parameters": _SCHEMA}}
 _SAMPLE_WORD = re.compile(r"sample\d")
 _ARGUMENTS = {"place": "sample2"}
@@ -61,16 +62,25 @@ class ChatFormat:
         self._media_kind = media_kind
         self._template = ChatTemplate(source, special_tokens)
         self._for_tools = ChatTemplate(source_for_tools, special_tokens) if source_for_tools else self._template
-        self._source = source + (source_for_tools or "")
+        self.source = source + (source_for_tools or "")
         self._knows_developer = re.search("""["']developer["']""", source) is not None
-        self._wants_parts = False
+        self._wants_parts = self._wants_reasoning = False
         if not self._shows(_turns("user")):
             self._wants_parts = True
             self._wants_parts = self._shows(_turns("user"))
+        if not self._shows(_turns("user assistant user")):
+            self._wants_reasoning = True
+            self._wants_reasoning = self._shows(_turns("user assistant user"))
         self._shows_system = self._shows(_turns("system user"))
         second = "developer" if self._knows_developer else "system"
-        self._shows_many_systems = self._shows(_turns(f"system {second} user assistant {second} user"))
+        self._shows_many_systems = self._shows(_turns(f"system {second} user"))
+        late = self._sample(_turns(f"system user assistant {second} user"))
+        self._shows_later_systems = 0 <= late.find("sample2") < late.find("sample3")
+        self._shows_assistant_first = self._shows(_turns("assistant user"))
         self._shows_repeated_roles = self._shows(_turns("user user assistant assistant user"))
+
+        reasoned = {"role": "assistant", "content": "sample1", **dict.fromkeys(_REASONING_KEYS, "sample2")}
+        self.shows_reasoning = "sample2" in self._sample([*_turns("user"), reasoned])
 
         self.lists_tools = "sample_tool" in self._sample(_turns("user"), [_TOOL])
         # A template that ignores tools gets our own instructions, which ask for a format that we can describe.
@@ -81,17 +91,30 @@ class ChatFormat:
             "sample2" not in as_object or str(_ARGUMENTS) in as_object
         )
         own_format = self.tool_parser == tool_parser
-        self._shows_calls = own_format and "sample2" in as_object + as_text
+        self.shows_calls = own_format and "sample2" in as_object + as_text
         self._shows_results = own_format and "sample7" in as_object + as_text
-        self._shows_any_arguments = not self._shows_calls or self._shows(_calling('{"place": "sample2'), [_TOOL])
+        self._shows_any_arguments = not self.shows_calls or self._shows(_calling('{"place": "sample2'), [_TOOL])
         form = json.dumps if self._wants_argument_text else dict
         one, other = form(_ARGUMENTS), form({"place": "sample3"})
         self._shows_many_calls = self._shows(_calling(one, other), [_TOOL])
         self._shows_user_after_result = bool(self._sample([*_calling(one), *_turns("user")], [_TOOL]))
+        self._needs_a_user = "sample0" not in self._sample([*_turns("system"), *_calling(one)[1:]], [_TOOL])
+        in_a_loop = self._sample([{"role": "system", "content": "sample9"}, *_calling(one)], [_TOOL])
+        self._drops_system_after_result = bool(in_a_loop) and "sample9" not in in_a_loop
+        self._roles_with_parts = {role for role in _ROLES if self._loops_over_parts(role, _calling(one))}
+        self._efforts = Efforts(source, self._template.variables, lambda more: self._sample(_turns("user"), **more))
 
-    def _sample(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _loops_over_parts(self, role: str, calling: list[Message]) -> bool:
+        *before, last = calling if role == "tool" else _turns("user assistant" if role == "assistant" else role)
+        parts = [{"type": "text", "text": f"samplepart{number}"} for number in (1, 2)]
+        text = self._sample(
+            [*before, {**last, "content": parts}, *_turns("user" if role in _ROLES[:2] else "")], [_TOOL]
+        )
+        return all(part["text"] in text for part in parts) and not re.search("""["']text["']""", text)
+
+    def _sample(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
         with suppress(RequestError):
-            return self._render(messages, {"tools": tools}, tools is not None)
+            return self._render(messages, {"tools": tools, **variables}, tools is not None)
         return ""
 
     def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
@@ -99,16 +122,26 @@ class ChatFormat:
         return set(_SAMPLE_WORD.findall(text)) >= set(_SAMPLE_WORD.findall(str(messages)))
 
     def _render(self, messages: list[Message], variables: dict[str, Any], with_tools: bool) -> str:
-        if self._wants_parts or self._media_kind:
-            messages = [{**message, "content": self._content(message["content"])} for message in messages]
+        messages = [
+            {**message, "content": self._content(message)} if self._has_parts(message) else message
+            for message in messages
+        ]
+        if self._wants_reasoning:
+            messages = [{"reasoning_content": "", **one} if one["role"] == "assistant" else one for one in messages]
         return (self._for_tools if with_tools else self._template).render(messages, variables)
 
-    def _content(self, text: str) -> str | list[dict[str, str]]:
-        if _MEDIA not in text:
+    def _has_parts(self, message: Message) -> bool:
+        return isinstance(text := message["content"], str) and (self._wants_parts or "\ue000" in text)
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        text: str = message["content"]
+        if _NEXT_PART in text and message["role"] not in self._roles_with_parts:
+            text = text.replace(_NEXT_PART, "\n")
+        if _MEDIA not in text and _NEXT_PART not in text:
             return [{"type": "text", "text": text}] if self._wants_parts else text
         # Templates know a media part by any of these keys.
         media = {"type": f"{self._media_kind}", f"{self._media_kind}": "", f"{self._media_kind}_url": ""}
-        pieces = filter(None, re.split(f"({_MEDIA})", text))
+        pieces = filter(None, re.split(f"({_MEDIA})|{_NEXT_PART}", text))
         return [media if piece == _MEDIA else {"type": "text", "text": piece} for piece in pieces]
 
     def render(self, request: ChatRequest) -> str:
@@ -117,7 +150,7 @@ class ChatFormat:
         variables = {
             "tools": tools if tools and self.lists_tools else None,
             "add_generation_prompt": request.add_generation_prompt is not False and not request.continue_final_message,
-            **self._effort(request.reasoning_effort),
+            **self._efforts.variables(request.reasoning_effort),
             **(request.chat_template_kwargs or {}),
         }
         if request.continue_final_message:
@@ -126,14 +159,22 @@ class ChatFormat:
             text = self._render(messages, variables, bool(tools))
         except RequestError:
             # Some templates need what OpenAI's API leaves optional.
-            variables["tools"] = [_completed(tool) for tool in tools] if self.lists_tools else None
+            variables["tools"] = [simplified(tool) for tool in tools] if self.lists_tools else None
             text = self._render(messages, variables, bool(tools))
         if request.continue_final_message and _END_OF_TEXT not in text:
             raise unsupported("continue_final_message", "this model's template drops the last message")
         return text.rpartition(_END_OF_TEXT)[0] if request.continue_final_message else text
 
     def _rewritten(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-        if not self._shows_calls:
+        if not self._shows_later_systems:
+            messages = history.later_systems_in_place(messages)
+        first = next((message["role"] for message in messages if message["role"] not in _ROLES[:2]), None)
+        lacks_user = self._needs_a_user and first and all(message["role"] != "user" for message in messages)
+        if lacks_user or (first == "assistant" and not self._shows_assistant_first):
+            messages = history.user_first(messages)
+        if self._media_kind and self._shows_results and "tool" not in self._roles_with_parts:
+            messages = history.media_after_results(messages, _MEDIA)
+        if not self.shows_calls:
             messages = history.calls_as_text(messages, self._write_calls)
         elif not self._shows_many_calls:
             messages = history.one_call_a_turn(messages)
@@ -141,27 +182,15 @@ class ChatFormat:
             messages = history.results_as_text(messages)
         elif not self._shows_user_after_result:
             messages = history.joined(messages, "tool", "user")
-        if not self._shows_system:
+        if not self._shows_system or (self._drops_system_after_result and messages[-1]["role"] == "tool"):
             messages = history.no_system_message(messages)
-        elif not self._shows_many_systems and any(message["role"] in _ROLES[:2] for message in messages[1:]):
+        elif not self._shows_many_systems:
             messages = history.one_system_message(messages)
         if not self._shows_repeated_roles:
             messages = history.joined(history.joined(messages, "user", "user"), "assistant", "assistant")
         if tools and not self.lists_tools:
             messages = history.with_instructions(messages, tools, self._write_calls)
         return messages
-
-    def _effort(self, effort: str | None) -> dict[str, Any]:
-        if effort is None:
-            return {}
-        variables: dict[str, Any] = {
-            name: effort != "none" for name in _THINKING_SWITCHES if name in self._template.variables
-        }
-        if "reasoning_effort" in self._template.variables and not (variables and effort == "none"):
-            variables["reasoning_effort"] = effort
-        if not variables and (effort != "none" or "<think>" in self._source):
-            raise unsupported("reasoning_effort", "this model's template has no setting for it. Leave it out")
-        return variables
 
     def _message(self, given: Message) -> Message:
         role = given.get("role")
@@ -171,11 +200,14 @@ class ChatFormat:
         message = {key: value for key, value in given.items() if value is not None and value != []}
         message["role"] = "system" if role == "developer" and not self._knows_developer else role
         # System messages may be moved, after which their media would be out of order.
-        message["content"] = text_of(given.get("content"), None if role in _ROLES[:2] else self._media_kind, _MEDIA)
+        media_kind, content = None if role in _ROLES[:2] else self._media_kind, given.get("content")
+        if role == "tool" and isinstance(content, list):
+            content = [history.as_shown_part(part, media_kind) for part in content]
+        message["content"] = text_of(content, media_kind, _MEDIA, _NEXT_PART)
         if isinstance(reasoning := message.get("reasoning_content") or message.get("reasoning"), str):
             message["reasoning_content"] = reasoning
             # gpt-oss has its own name for it, and refuses a call that comes with both that and text.
-            if "message.thinking" in self._source and not (message["content"] and "tool_calls" in message):
+            if "message.thinking" in self.source and not (message["content"] and "tool_calls" in message):
                 message["thinking"] = reasoning
         if "tool_call_id" in message:
             message["tool_call_id"] = self._id(message["tool_call_id"])
@@ -201,10 +233,6 @@ class ChatFormat:
 
     def _id(self, given: Any) -> Any:
         """Mistral's templates refuse any id but nine letters or digits."""
-        if "[TOOL_CALLS]" in self._source and not _MISTRAL_ID.fullmatch(str(given)):
+        if "[TOOL_CALLS]" in self.source and not _MISTRAL_ID.fullmatch(str(given)):
             return xxh3_64_hexdigest(str(given).encode())[:9]
         return given
-
-
-def _completed(tool: dict[str, Any]) -> dict[str, Any]:
-    return {**tool, "function": tool["function"] | {k: tool["function"].get(k) or v for k, v in _TOOL_DEFAULTS.items()}}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from commutator.model.parsing.calls import deepseek_marker
+from commutator.protocol.openai import MEDIA_PARTS
 
 Message: TypeAlias = dict[str, Any]
 # A writer takes each call's name and its arguments as JSON, and returns what the model would have written.
@@ -66,9 +67,60 @@ def results_as_text(messages: list[Message]) -> list[Message]:
 
 
 def one_system_message(messages: list[Message]) -> list[Message]:
-    texts = [message["content"] for message in messages if message["role"] in _SYSTEM_ROLES]
-    others = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
-    return [{"role": "system", "content": "\n\n".join(texts)}, *others] if texts else others
+    if (count := _leading_systems(messages)) < 2:
+        return messages
+    return [{"role": "system", "content": "\n\n".join(one["content"] for one in messages[:count])}, *messages[count:]]
+
+
+def later_systems_in_place(messages: list[Message]) -> list[Message]:
+    """Agents add a system message at every turn. Moving those to the front would change the whole cached prefix."""
+    count = _leading_systems(messages)
+    result = messages[:count]
+    for message in messages[count:]:
+        if message["role"] not in _SYSTEM_ROLES:
+            result.append(message)
+        elif result[-1]["role"] == "tool":
+            # A user's turn here would make many templates drop the reasoning of the calls before it.
+            result[-1] = {**result[-1], "content": f"{result[-1]['content']}\n\n{message['content']}"}
+        else:
+            result.append({**message, "role": "user"})
+    return result
+
+
+def user_first(messages: list[Message]) -> list[Message]:
+    count = _leading_systems(messages)
+    return [*messages[:count], {"role": "user", "content": "Go on."}, *messages[count:]]
+
+
+def _leading_systems(messages: list[Message]) -> int:
+    return next((n for n, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES), len(messages))
+
+
+def as_shown_part(part: Any, media_kind: str | None) -> Any:
+    """A user cannot take back what a tool has returned, so what the model cannot be shown is replaced by a note."""
+    kind = part.get("type") if isinstance(part, dict) else "text"
+    if kind in ("text", "refusal") or (media_kind and MEDIA_PARTS.get(str(kind)) == media_kind):
+        return part
+    name = MEDIA_PARTS.get(str(kind), "file")
+    return {
+        "type": "text",
+        "text": f"[The tool returned {'a' if name == 'file' else 'an'} {name} that you cannot be shown.]",
+    }
+
+
+def media_after_results(messages: list[Message], marker: str) -> list[Message]:
+    """Moves the media in a run of tool results into a user's turn after it."""
+    result: list[Message] = []
+    count = 0
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
+        if message["role"] == "tool":
+            count += message["content"].count(marker)
+            message = {**message, "content": message["content"].replace(marker, "[See the next message.]")}
+        result.append(message)
+        if count and following.get("role") != "tool":
+            result.append({"role": "user", "content": marker * count})
+            count = 0
+    return result
 
 
 def no_system_message(messages: list[Message]) -> list[Message]:

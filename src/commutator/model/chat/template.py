@@ -39,7 +39,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # The check is slow and depends only on the type, and templates ask for `loop.first` at every message.
         if (key := (type(obj), attr)) in _SAFE_ATTRIBUTES:
             return True
-        if safe := super().is_safe_attribute(obj, attr, value):
+        # Kimi's templates keep a queue of call ids in a list. Any list that a template sees is one request's own.
+        if safe := key in ((list, "append"), (list, "pop")) or super().is_safe_attribute(obj, attr, value):
             _SAFE_ATTRIBUTES.add(key)
         return safe
 
@@ -64,6 +65,10 @@ class ChatTemplate:
         self._defaults = {**special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None) -> str:
+        if "functions" in self.variables and "tools" not in self.variables:
+            # Firefunction's template takes its tools as text, and today's date, under names of its own.
+            tools = [tool["function"] for tool in (variables or {}).get("tools") or ()]
+            variables = {"functions": _to_json(tools), "datetime": f"{datetime.now():%b %d %Y}", **(variables or {})}
         try:
             return self._template.render({**self._defaults, **(variables or {}), "messages": messages})
         except Exception as error:

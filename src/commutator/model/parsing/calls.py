@@ -4,16 +4,14 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from commutator.model.parsing.output import Output
-from commutator.model.parsing.reader import SPACE, Reader, Steps
-from commutator.model.parsing.values import bare_value, escaped, json_text, json_value, loaded, python_value
+from commutator.model.parsing.reader import SPACE, Emit, Reader, Steps
+from commutator.model.parsing.schemas import ArgumentWriter
+from commutator.model.parsing.values import json_text, json_value, loaded, python_value
 
 _NAME = re.compile(r"[\w.:/-]*")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
-_MAX_REFERENCES = 3
-_MAX_BRANCHES = 16
 _SEPARATORS = re.compile(r"[\s,;]*")
 _SPARE_BRACES = re.compile(r"[\s}]*")
 _UP_TO_BRACKET = re.compile(r"[^<>\n]*")
@@ -143,53 +141,25 @@ def _qwen3_coder(reader: Reader, output: Output) -> Steps[bool]:
     if not following and (yield from reader.peek()):
         return False
     output.call(name)
-    schema = output.tools.get(name, {})
-    unseen = dict(properties) if isinstance(properties := schema.get("properties"), dict) else {}
-    lead = "{"
+    arguments = ArgumentWriter(output.tools.get(name, {}), output.arguments)
+    unseen = dict.fromkeys(arguments.keys())
     while following == "<parameter=":
         key = yield from reader.span(_UP_TO_BRACKET)
         yield from reader.take(">\n", ">")
-        output.arguments(f"{lead}{json.dumps(key, ensure_ascii=False)}: ")
-        lead = ", "
-        types = _types_of(unseen.pop(key, None), schema)
-        following = yield from _xml_value(reader, output, types, tuple(f"\n<parameter={other}>" for other in unseen))
+        arguments.start(key)
+        unseen.pop(key, None)
+        following = yield from _xml_value(reader, arguments.write, tuple(f"\n<parameter={other}>" for other in unseen))
+        if following:
+            arguments.finish()
     if following:
-        output.arguments("{}" if lead == "{" else "}")
+        arguments.close()
     yield from reader.then("</tool_call>")
     output.end_call()
     return True
 
 
-def _types_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
-    if not isinstance(schema, dict) or depth > _MAX_REFERENCES:
-        return {"unknown"}
-    if isinstance(reference := schema.get("$ref"), str):
-        target = root
-        for part in reference.split("/")[1:]:
-            target = target.get(part) if isinstance(target, dict) else None
-        return _types_of(target, root, depth + 1)
-    stated, others = schema.get("type"), schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if stated is None and isinstance(schema.get("enum"), list):
-        stated = ["string" if isinstance(value, str) else "other" for value in schema["enum"]]
-    if stated is None and isinstance(others, list):
-        return set().union(*(_types_of(other, root, depth + 1) for other in others[:_MAX_BRANCHES]))
-    return set(map(str, stated if isinstance(stated, list) else [stated]))
-
-
-def _xml_value(reader: Reader, output: Output, types: set[str], next_tags: tuple[str, ...]) -> Steps[str | None]:
-    """Only the tool's schema says whether `12` is text. Returns the tag that follows the value."""
-    held: list[str] = []
-    is_text = "string" in types and types <= {"string", "null"}
-    streaming = False
-
-    def emit(text: str) -> None:
-        nonlocal streaming
-        held.append(text)
-        if is_text and (streaming or "null" not in types or len("".join(held)) > len("null")):
-            output.arguments('"' * (not streaming) + escaped("".join(held)))
-            held.clear()
-            streaming = True
-
+def _xml_value(reader: Reader, emit: Emit, next_tags: tuple[str, ...]) -> Steps[str | None]:
+    """Returns the tag that follows the value."""
     following = None
     ends = ("\n</parameter>", "</parameter>", "\n</function>\n</tool_call>", *next_tags)
     while not following and (end := (yield from reader.until(ends, emit))):
@@ -204,11 +174,6 @@ def _xml_value(reader: Reader, output: Output, types: set[str], next_tags: tuple
             reader.text = "\n" * space.endswith("\n") + reader.text
         elif not following:
             following = "</function>"
-    text = "".join(held)
-    if streaming:
-        output.arguments('"' if following else "")
-    elif following:
-        output.arguments(f'"{escaped(text)}"' if is_text and text not in ("null", "None") else bare_value(text))
     return following
 
 

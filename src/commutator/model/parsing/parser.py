@@ -1,12 +1,16 @@
 """Joins a reasoning format and a format of calls into one parser of an answer."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from commutator.model.parsing.calls import CALL_FORMATS, CallFormat
+from commutator.model.parsing.layout import Layout
+from commutator.model.parsing.layout_reader import LayoutReader
 from commutator.model.parsing.output import Output, Piece
 from commutator.model.parsing.reader import SPACE, Emit, Reader, Steps
+from commutator.model.parsing.values import json_text, loaded
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ REASONING_FORMATS = {
 # gpt-oss writes reasoning, calls and answer as messages of one format.
 HARMONY, GPT_OSS = "harmony", "gpt_oss"
 HARMONY_ANSWER = "<|channel|>final<|message|>"
+HARMONY_END_OF_REASONING = "<|end|><|start|>assistant"
 _HARMONY_CLUE = "<|channel|>analysis"
 _HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>")
 _HARMONY_MARKERS = (*_HARMONY_ENDS, "<|channel|>", "<|message|>", "<|constrain|>")
@@ -65,9 +70,16 @@ class Syntax:
     tools: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The whole answer is this tool's arguments.
     forced_tool: str | None = None
+    # A format that was derived from the chat template takes the place of all the above but `tools`.
+    layout: Layout | None = None
+    # A schema binds the answer, so an object in it is that answer and no unmarked call.
+    bound: bool = False
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """Lists the texts that must reach the parser even if they are special tokens."""
+        if self.layout:
+            return self.layout.special_tokens
         calls, reasoning = self.calls, self.reasoning
         return (
             *(_HARMONY_MARKERS if self.harmony else ()),
@@ -84,7 +96,11 @@ class Parser:
         self._hidden = hidden
         self._reader = Reader()
         self._output = Output(self._reader, syntax.tools)
-        self._steps = self._messages() if syntax.harmony else self._turn()
+        if syntax.layout:
+            reader = LayoutReader(syntax.layout, self._reader, self._output, hidden)
+            self._steps = reader.read(starts_reasoning=syntax.starts_reasoning)
+        else:
+            self._steps = self._messages() if syntax.harmony else self._turn()
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
         self._reader.text += text
@@ -126,11 +142,30 @@ class Parser:
         openers, wrappers = calls.openers if calls else (), reasoning.wrappers if reasoning else ()
         if calls and calls.bare:
             yield from self._try_calls(calls, "", self._output.content)
+        if calls and self._syntax.tools and not self._syntax.bound:
+            yield from self._unmarked_call()
         while marker := (yield from self._reader.until((*openers, *wrappers, *self._hidden), self._output.content)):
             if calls and marker in openers:
                 yield from self._try_calls(calls, marker, self._output.content)
             elif marker in wrappers:
                 self._output.marker()
+
+    def _unmarked_call(self) -> Steps[None]:
+        """Small models often drop the markers. An answer that is nothing but one call of a known tool still counts."""
+        reader = self._reader
+        reader.recording = []
+        fence = yield from reader.then("```json", "```")
+        call = loaded((yield from json_text(reader))) if (yield from reader.after(SPACE)) == "{" else None
+        closed = call and (not fence or (yield from reader.then("```"))) and not (yield from reader.after(SPACE))
+        read, reader.recording = "".join(reader.recording), None
+        match call:
+            case {"name": str(name), "arguments": dict(arguments), **others} if (
+                closed and not others and name in self._syntax.tools
+            ):
+                self._output.call(name)
+                self._output.arguments(json.dumps(arguments, ensure_ascii=False))
+            case _:
+                reader.text = read + reader.text
 
     def _try_calls(self, calls: CallFormat, opener: str, otherwise: Emit) -> Steps[bool]:
         """What turns out to be no call is shown as text, so that nothing is lost."""

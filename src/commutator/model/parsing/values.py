@@ -63,7 +63,8 @@ def loaded(text: str | None, otherwise: Any = None) -> Any:
     return otherwise
 
 
-def python_value(reader: Reader, emit: Emit) -> Steps[bool]:
+def python_value(reader: Reader, emit: Emit, raw_quote: str = "") -> Steps[bool]:
+    """A string between two of `raw_quote` has no escapes."""
     closers: list[str] = []
     comma = ""
     while True:
@@ -79,6 +80,11 @@ def python_value(reader: Reader, emit: Emit) -> Steps[bool]:
         elif character and character in "([{":
             closers.append("}" if reader.advance() == "{" else "]")
             emit(comma + ("{" if character == "{" else "["))
+        elif raw_quote and (yield from reader.take(raw_quote)):
+            emit(comma + '"')
+            if not (yield from reader.until((raw_quote,), lambda text: emit(escaped(text)))):
+                return False
+            emit('"')
         elif quote := (yield from reader.take('"""', "'''", '"', "'")):
             emit(comma)
             if not (yield from _python_string(reader, quote, emit)):

@@ -1,0 +1,93 @@
+"""Formats that are derived from a template, and the control of reasoning, through the `openai` client."""
+
+import json
+
+import pytest
+
+from tests.frontend.test_tools import JSON, TOOLS, both_ways, summary
+
+GEMMA = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>")
+GEMMA_OPTIONS = {"template": "gemma4_v10", "special": GEMMA}
+ROME = [("weather", '{"city": "Rome"}')]
+
+
+async def test_markers_that_are_special_tokens_reach_a_derived_parser_and_not_the_client(stack, speak):
+    call = '<|tool_call>call:weather{city:<|"|>Rome<|"|>}<tool_call|>'
+    await speak(f"<|channel>thought\nAdd them.\n<channel|>Five.<channel|>{call}", **GEMMA_OPTIONS)
+    assert await both_ways(stack, tools=TOOLS) == ("Add them.", "Five.", ROME, "tool_calls")
+
+
+async def test_derived_reasoning_is_read_without_tools(stack, speak):
+    await speak("<|channel>thought\nAdd them.\n<channel|>Five.", **GEMMA_OPTIONS)
+    assert await both_ways(stack) == ("Add them.", "Five.", [], "stop")
+
+
+async def test_a_call_may_follow_reasoning_that_was_not_closed(stack, speak):
+    await speak(
+        "Hm.<tool_call>weather<arg_key>city</arg_key><arg_value>Rome</arg_value></tool_call>Done.", template="glm5"
+    )
+    assert await both_ways(stack, tools=TOOLS) == ("Hm.", "Done.", ROME, "tool_calls")
+
+
+async def test_a_schema_starts_after_the_header_that_the_format_puts_before_content(stack, speak):
+    engine = await speak("{}", template="muse_spark")
+    assert summary(await stack.chat(response_format=JSON))[1] == "{}"
+    assert engine.prompt.endswith("<|start|>assistant to=user<|message|>")
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_call"),
+    [
+        ('```json\n{"name": "weather", "arguments": {"city": "Rome"}}\n```', True),
+        ('{"name": "weather", "arguments": {"city": "Rome"}}\n', True),
+        ('```json\n{"name": "weather", "arguments": {"city": "Rome"}}\n```\nThat is how.', False),
+        ('```json\n{"name": "other", "arguments": {}}\n```', False),
+        ("```python\nprint(1)\n```", False),
+    ],
+)
+async def test_an_answer_that_is_only_a_known_call_counts_without_its_markers(stack, speak, answer, is_call):
+    await speak(answer, template="qwen2_5")
+    expected = (None, None, ROME, "tool_calls") if is_call else (None, answer, [], "stop")
+    assert await both_ways(stack, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize(
+    ("parameters", "written", "expected"),
+    [
+        ({"anyOf": [{"properties": {"x": {"type": "string"}}}, {"properties": {}}]}, "10115", "10115"),
+        ({"properties": {"x": {"type": ["integer", "null"]}}}, "", None),
+        ({"properties": {"x": {"type": ["string", "boolean"]}}}, "12", "12"),
+        ({"properties": {"x": {"type": ["string", "boolean"]}}}, "true", True),
+        ({"properties": {"x": {"const": "1"}}}, "1", "1"),
+    ],
+)
+async def test_a_value_takes_a_type_that_the_whole_schema_allows(stack, speak, parameters, written, expected):
+    await speak(
+        f"<tool_call>\n<function=act>\n<parameter=x>\n{written}\n</parameter>\n</function>", template="qwen3_coder"
+    )
+    tools = [{"type": "function", "function": {"name": "act", "parameters": parameters}}]
+    ((_, arguments),) = summary(await stack.chat(tools=tools))[2]
+    assert json.loads(arguments) == {"x": expected}
+
+
+async def test_a_schema_does_not_switch_off_reasoning_that_was_asked_for(stack, speak):
+    engine = await speak("Hm.</think>", "{}")
+    assert summary(await stack.chat(response_format=JSON, reasoning_effort="high"))[:2] == ("Hm.", "{}")
+    assert [request.json_schema is None for request in engine.requests] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "opener", "closer"),
+    [({}, "<think>", "</think>"), (GEMMA_OPTIONS, "<|channel>thought\n", "\n<channel|>")],
+)
+async def test_reasoning_is_closed_at_its_budget(stack, speak, options, opener, closer):
+    engine = await speak(opener + "x" * 100, "Five.", **options)
+    reasoning, content, _, reason = summary(await stack.chat(extra_body={"thinking_token_budget": 20}))
+    assert (len(reasoning), content, reason) == (20 - len(engine._tokenizer.encode(opener).ids), "Five.", "stop")
+    assert engine.prompt.endswith(reasoning + closer)
+
+
+async def test_a_budget_does_not_cut_the_answer_after_the_reasoning(stack, speak):
+    engine = await speak("<think>Hm.</think>" + "y" * 50)
+    assert summary(await stack.chat(extra_body={"thinking_token_budget": 20}))[:2] == ("Hm.", "y" * 50)
+    assert len(engine.requests) == 1
