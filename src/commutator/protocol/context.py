@@ -1,6 +1,6 @@
 """The state of one client's request, which every stage of the frontend is handed."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 
 from msgspec import Struct
 
@@ -39,6 +39,8 @@ class RequestContext(Struct, eq=False):
     adapter: str = ""
     traceparent: str = ""
     streamed: bool = False
+    # The client offered these tools, which only their vendor can run, so the model was not told of them.
+    ignored_tools: Sequence[str] = ()
 
     # A request with several choices is described by the one that was routed first, which has this id.
     first_choice: str = ""

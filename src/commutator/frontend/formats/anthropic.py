@@ -1,17 +1,17 @@
 """Anthropic's Messages API."""
 
-import json
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from commutator.frontend.formats.anthropic_history import Block, History, Tool, Turn
 from commutator.frontend.formats.api import Api, Prepared
+from commutator.frontend.formats.as_chat import chat_tools
 from commutator.frontend.formats.reply import STATUS, BlockReply, ContentBlock, typed_event
 from commutator.model.parsing.values import loaded
 from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
 from commutator.protocol.context import RequestContext
-from commutator.protocol.errors import RequestError, invalid, unsupported
+from commutator.protocol.errors import RequestError, unsupported
 from commutator.protocol.openai import ChatRequest, Request
 
 _ERROR_TYPES = {
@@ -24,33 +24,6 @@ _ERROR_TYPES = {
 }
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": ()}
-# Claude Code starts its system prompt with a line that changes with each request, which would defeat every cache.
-_BILLING_LINE = "x-anthropic-billing-header"
-
-
-class _Block(Struct):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = None
-    tool_use_id: str = ""
-    content: "str | list[_Block] | dict[str, Any] | None" = None
-    is_error: bool | None = None
-    source: dict[str, Any] | None = None
-
-
-class _Message(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
-
-
-class _Tool(Struct):
-    name: str
-    type: str | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
 
 
 class _ToolChoice(Struct):
@@ -61,6 +34,7 @@ class _ToolChoice(Struct):
 
 class _Thinking(Struct):
     type: str
+    budget_tokens: Annotated[int, Meta(ge=0, le=1 << 31)] | None = None
 
 
 class _Format(Struct):
@@ -70,102 +44,61 @@ class _Format(Struct):
 
 class _OutputConfig(Struct):
     format: _Format | None = None
+    effort: str | None = None
 
 
 class MessagesRequest(Request, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    system: str | list[_Block] | None = None
+    messages: Annotated[list[Turn], Meta(min_length=1)]
+    system: str | list[Block] | None = None
     max_tokens: int | None = None
     stream: bool | None = None
     stop_sequences: list[str] | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    tools: list[_Tool] | None = None
+    tools: list[Tool] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None
     cache_salt: str | None = None
 
+    @property
+    def ignored_tools(self) -> list[str]:
+        return [tool.name or tool.type or "" for tool in self.tools or () if tool.is_anthropics]
+
     def as_chat(self) -> ChatRequest:
         self.refuse(_UNSUPPORTED, "it needs Anthropic's own services")
-        messages = [{"role": "system", "content": system}] if (system := _system_text(self.system)) else []
-        for message in self.messages:
-            messages += _as_messages(message)
+        history = History(self.system, self.messages, self.tools or [])
+        messages = history.messages
         same = ("model", "max_tokens", "temperature", "top_p", "top_k", "cache_salt")
         body = {name: getattr(self, name) for name in same} | {"messages": messages, "stop": self.stop_sequences}
-        if self.tools:
-            body["tools"] = list(map(_as_tool, self.tools))
-        if choice := self.tool_choice:
-            named = {"type": "function", "function": {"name": choice.name}}
-            body["tool_choice"] = {"any": "required", "tool": named}.get(choice.type, choice.type)
-            body["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
+        body |= self._tool_options(history.tools)
+        body["reasoning_effort"] = history.effort or (self.output_config and self.output_config.effort)
         if self.thinking:
-            body["chat_template_kwargs"] = dict.fromkeys(
-                ("enable_thinking", "thinking"), self.thinking.type != "disabled"
-            )
+            thinks = self.thinking.type != "disabled"
+            body["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), thinks)
+            body["thinking_token_budget"] = self.thinking.budget_tokens if thinks else None
         if form := self.output_format or (self.output_config and self.output_config.format):
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "output", "schema": form.schema}}
         if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             body |= {"continue_final_message": True, "add_generation_prompt": False}
         return ChatRequest.parse({name: value for name, value in body.items() if value is not None})
 
-
-def _system_text(system: str | list[_Block] | None) -> str:
-    if not isinstance(system, list):
-        return system or ""
-    return "\n".join(block.text for block in system if not block.text.startswith(_BILLING_LINE))
-
-
-def _as_tool(tool: _Tool) -> dict[str, Any]:
-    if tool.type not in (None, "custom"):
-        raise unsupported("tools", f"{tool.type!r} is one of Anthropic's own tools. Send tools with an `input_schema`")
-    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema or {}}
-    return {"type": "function", "function": function}
-
-
-def _as_messages(message: _Message) -> list[dict[str, Any]]:
-    """Each tool result becomes a message of its own."""
-    if isinstance(message.content, str):
-        return [{"role": message.role, "content": message.content}]
-    results, parts = [], []
-    own: dict[str, Any] = {}
-    for block in message.content:
-        if block.type == "tool_result":
-            content = _content(
-                block.content if isinstance(block.content, list) else [_Block("text", _as_text(block.content))]
-            )
-            if block.is_error and isinstance(content, str):
-                content = f"Error: {content}"
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-        elif block.type == "tool_use":
-            function = {"name": block.name, "arguments": json.dumps(block.input or {}, ensure_ascii=False)}
-            own.setdefault("tool_calls", []).append({"id": block.id, "type": "function", "function": function})
-        elif block.type == "thinking":
-            own["reasoning_content"] = own.get("reasoning_content", "") + block.thinking
-        elif block.type != "redacted_thinking":
-            parts.append(block)
-    if parts or own or not results:
-        results.append({"role": message.role, "content": _content(parts), **own})
-    return results
-
-
-def _content(blocks: list[_Block]) -> Any:
-    if all(block.type == "text" for block in blocks):
-        return "\n".join(block.text for block in blocks)
-    return list(map(_as_part, blocks))
-
-
-def _as_part(block: _Block) -> dict[str, Any]:
-    if block.type == "text":
-        return {"type": "text", "text": block.text}
-    if block.type != "image":
-        raise unsupported("messages", f"a block of the type {block.type!r} cannot be shown to this model")
-    if not (source := block.source):
-        raise invalid("An `image` block needs a `source`.", "messages")
-    url = source.get("url") or f"data:{source.get('media_type')};base64,{source.get('data')}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    def _tool_options(self, tools: dict[str, Tool]) -> dict[str, Any]:
+        choice = self.tool_choice
+        forced = choice.name if choice and choice.type == "tool" else None
+        if forced in self.ignored_tools:
+            raise unsupported("tool_choice", f"{forced!r} is one of Anthropic's own tools, and cannot run here")
+        # Without the search that Anthropic's servers would run, the model could never find a deferred tool.
+        findable = not any(name.startswith("tool_search") for name in self.ignored_tools)
+        deferred = {name for name, tool in tools.items() if findable and tool.defer_loading and name != forced}
+        options: dict[str, Any] = {"tools": chat_tools([tool.function for tool in tools.values()], deferred)}
+        if choice and (tools or choice.type != "auto"):
+            named = {"type": "function", "function": {"name": forced}}
+            options["tool_choice"] = {"any": "required", "tool": named}.get(choice.type, choice.type)
+            options["parallel_tool_calls"] = False if choice.disable_parallel_tool_use else None
+        return options
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -238,15 +171,13 @@ def _usage(usage: Usage) -> dict[str, int]:
     }
 
 
-def _as_text(content: Any) -> str:
-    return content if isinstance(content, str) else msgspec.json.encode(content).decode() if content else ""
-
-
 async def _answer(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> Prepared:
+    context.ignored_tools = request.ignored_tools
     return Prepared(MessagesReply(context), await pipeline.chat(context, request.as_chat()), request.stream)
 
 
 async def _count_tokens(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> dict[str, Any]:
+    context.ignored_tools = request.ignored_tools
     return {"input_tokens": await pipeline.count_tokens(context, request.as_chat())}
 
 

@@ -2,16 +2,17 @@
 
 import itertools
 import time
-from typing import Any, Literal
-
-from msgspec import Struct
+from typing import Any
 
 from commutator.frontend.formats.api import Api, Prepared
 from commutator.frontend.formats.openai import error_body
 from commutator.frontend.formats.reply import BlockReply, ContentBlock, typed_event
+from commutator.frontend.formats.responses_history import History, Item, Reasoning, Text
+from commutator.frontend.formats.responses_tools import CustomInput, Toolbox
+from commutator.model.parsing.values import loaded
 from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
 from commutator.protocol.context import RequestContext
-from commutator.protocol.errors import RequestError, unsupported
+from commutator.protocol.errors import RequestError
 from commutator.protocol.openai import ChatRequest, Request
 
 _STATEFUL: dict[str, tuple[Any, ...]] = {
@@ -36,35 +37,8 @@ _REPEATED: dict[str, Any] = {
 }
 
 
-class _Part(Struct):
-    type: str
-    text: str = ""
-    refusal: str = ""
-    image_url: str | None = None
-
-
-class _Item(Struct):
-    type: str = "message"
-    role: Literal["user", "assistant", "system", "developer"] = "user"
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = ""
-    output: str | list[_Part] | None = None
-
-
-class _Text(Struct):
-    format: dict[str, Any] | None = None
-    verbosity: str | None = None
-
-
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
 class ResponsesRequest(Request, kw_only=True):
-    input: str | list[_Item]
+    input: str | list[Item]
     instructions: str | None = None
     stream: bool | None = None
     max_output_tokens: int | None = None
@@ -75,85 +49,35 @@ class ResponsesRequest(Request, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    text: _Text | None = None
-    reasoning: _Reasoning | None = None
+    text: Text | None = None
+    reasoning: Reasoning | None = None
     cache_salt: str | None = None
 
-    def as_chat(self) -> ChatRequest:
+    def as_chat(self, toolbox: Toolbox) -> ChatRequest:
+        """Adds the tools that the input declares to `toolbox`, which the reply needs in order to name the calls."""
         self.refuse(_STATEFUL, "this server stores no conversation, so send all of it in `input`")
         self.refuse({"truncation": ("disabled",)}, "a prompt is never cut")
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages += _as_messages([_Item(content=self.input)] if isinstance(self.input, str) else self.input)
+        items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
+        history = History(self.instructions, items, toolbox)
+        reasoning, text = history.reasoning or self.reasoning, history.text or self.text
         same = ("model", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "cache_salt")
         body = {name: getattr(self, name) for name in same} | {
-            "messages": messages,
+            "messages": history.messages,
             "max_tokens": self.max_output_tokens,
             "logprobs": True if self.top_logprobs or _LOGPROBS in (self.include or ()) else None,
-            "tools": [_nested(tool, "tools") for tool in self.tools] if self.tools else None,
-            "tool_choice": _nested(choice, "tool_choice") if isinstance(choice := self.tool_choice, dict) else choice,
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-            "verbosity": self.text and self.text.verbosity,
+            "reasoning_effort": reasoning and reasoning.effort,
+            **toolbox.chat_options(self.tool_choice),
         }
-        if self.text and self.text.format:
-            form = dict(self.text.format)
+        # `text.verbosity` is not passed on. It is only a hint, which Codex sends unasked.
+        if text and text.format:
+            form = dict(text.format)
             kind = form.pop("type", None)
             body["response_format"] = {"type": kind, kind: form} if kind == "json_schema" else {"type": kind}
         return ChatRequest.parse({name: value for name, value in body.items() if value is not None})
 
 
-def _nested(tool: dict[str, Any], param: str) -> dict[str, Any]:
-    if tool.get("type") != "function":
-        raise unsupported(param, f"only tools of the type function can be used, not {tool.get('type')!r}")
-    return {
-        "type": "function",
-        "function": {key: value for key, value in tool.items() if key != "type" and value is not None},
-    }
-
-
-def _as_messages(items: list[_Item]) -> list[dict[str, Any]]:
-    """An assistant's reasoning, text and calls are separate items here, and one message in a chat."""
-    messages: list[dict[str, Any]] = []
-    for item in items:
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
-        elif item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": _content(item.content)})
-        elif item.type not in ("message", "reasoning", "function_call"):
-            raise unsupported("input", f"an item of the type {item.type!r} cannot be shown to this model")
-        else:
-            last = messages[-1] if messages else {}
-            if last.get("role") != "assistant" or (item.type != "function_call" and last["content"]):
-                messages.append(last := {"role": "assistant", "content": ""})
-            if item.type == "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
-                last.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
-            else:
-                name, text = (
-                    "content" if item.type == "message" else "reasoning_content",
-                    _content(item.content or item.summary),
-                )
-                earlier = last.get(name)
-                last[name] = f"{earlier}\n{text}" if earlier and isinstance(text, str) else text
-    return messages
-
-
-def _content(content: str | list[_Part] | None) -> Any:
-    if not isinstance(content, list):
-        return content or ""
-    parts = list(map(_as_part, content))
-    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
-
-
-def _as_part(part: _Part) -> dict[str, Any]:
-    if part.type.endswith("text") or part.type == "refusal":
-        return {"type": "text", "text": part.text or part.refusal}
-    if part.type == "input_image" and part.image_url:
-        return {"type": "image_url", "image_url": {"url": part.image_url}}
-    raise unsupported("input", f"a part of the type {part.type!r} cannot be shown to this model")
-
-
 class ResponsesReply(BlockReply):
-    def __init__(self, context: RequestContext, request: Request) -> None:
+    def __init__(self, context: RequestContext, request: Request, toolbox: Toolbox) -> None:
         super().__init__()
         repeated = {name: request.body.get(name, default) for name, default in _REPEATED.items()}
         head = {
@@ -165,6 +89,8 @@ class ResponsesReply(BlockReply):
         }
         self._head = head | repeated
         self._numbers = itertools.count()
+        self._toolbox = toolbox
+        self._custom_inputs: dict[str, CustomInput] = {}
 
     @property
     def _status(self) -> str:
@@ -184,16 +110,28 @@ class ResponsesReply(BlockReply):
         return b"".join(self._event(name, response=self.result(None)) for name in ("created", "in_progress"))
 
     def opened(self, block: ContentBlock) -> bytes:
+        if block.kind == "call" and self._toolbox.target(block.name).kind == "custom":
+            self._custom_inputs[block.id] = CustomInput()
         item = {**self._item(block), "status": "in_progress", **({} if block.kind == "call" else {"content": []})}
         events = self._event("output_item.added", output_index=len(self.blocks) - 1, item=item)
         return events if block.kind == "call" else events + self._about(block, "content_part.added", part=_part(block))
 
     def grew(self, block: ContentBlock, text: str, logprobs: list[TokenLogprobs]) -> bytes:
+        if custom := self._custom_inputs.get(block.id):
+            return self._input_delta(block, custom.push(text))
+        if self._is_search(block):
+            return b""
         return self._about(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text, logprobs=logprobs)
 
     def closed(self, block: ContentBlock) -> bytes:
-        if block.kind == "call":
-            events = self._about(block, "function_call_arguments.done", name=block.name, arguments=block.text)
+        if custom := self._custom_inputs.get(block.id):
+            events = self._input_delta(block, custom.finish())
+            events += self._about(block, "custom_tool_call_input.done", input=custom.text)
+        elif self._is_search(block):
+            events = b""
+        elif block.kind == "call":
+            name = self._toolbox.target(block.name).name
+            events = self._about(block, "function_call_arguments.done", name=name, arguments=block.text)
         else:
             events = self._about(block, f"{_EVENT_NAMES[block.kind]}.done", text=block.text, logprobs=block.logprobs)
             events += self._about(block, "content_part.done", part=_part(block))
@@ -217,11 +155,27 @@ class ResponsesReply(BlockReply):
         place = {"item_id": _item_id(block), "output_index": len(self.blocks) - 1}
         return self._event(kind, **place, **({} if block.kind == "call" else {"content_index": 0}), **fields)
 
+    def _input_delta(self, block: ContentBlock, text: str) -> bytes:
+        return self._about(block, "custom_tool_call_input.delta", delta=text) if text else b""
+
+    def _is_search(self, block: ContentBlock) -> bool:
+        """A search for tools has no events of its own, and arrives as a whole item."""
+        return block.kind == "call" and self._toolbox.target(block.name).kind == "tool_search"
+
+    def _call(self, block: ContentBlock) -> dict[str, Any]:
+        if self._is_search(block):
+            return {"type": "tool_search_call", "execution": "client", "arguments": loaded(block.text, {})}
+        target = self._toolbox.target(block.name)
+        names = {"name": target.name, **({"namespace": target.namespace} if target.namespace else {})}
+        if custom := self._custom_inputs.get(block.id):
+            return {"type": "custom_tool_call", **names, "input": custom.text}
+        return {"type": "function_call", **names, "arguments": block.text}
+
     def _item(self, block: ContentBlock) -> dict[str, Any]:
         cut_short = block is self.blocks[-1] and self._status == "incomplete"
         item = {"id": _item_id(block), "status": "incomplete" if cut_short else "completed"}
         if block.kind == "call":
-            return {**item, "type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
+            return {**item, "call_id": block.id, **self._call(block)}
         kind = (
             {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
         )
@@ -251,7 +205,10 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 
 async def _answer(context: RequestContext, pipeline: Pipeline, request: ResponsesRequest) -> Prepared:
-    return Prepared(ResponsesReply(context, request), await pipeline.chat(context, request.as_chat()), request.stream)
+    toolbox = Toolbox(request.tools or [])
+    chat = request.as_chat(toolbox)
+    context.ignored_tools = toolbox.ignored
+    return Prepared(ResponsesReply(context, request, toolbox), await pipeline.chat(context, chat), request.stream)
 
 
 _SUMMARY = "Answer a conversation, as OpenAI's Responses API does"

@@ -5,7 +5,7 @@ import hmac
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from commutator.frontend.apis import APIS
@@ -75,6 +75,8 @@ class Exchange:
         if context.reservation:
             predicted = (b"x-commutator-predicted-cached-tokens", b"%d" % context.reservation.cached_tokens)
             headers += ((b"x-commutator-worker", context.worker.encode()), predicted)
+        if context.ignored_tools:
+            headers += ((b"x-commutator-ignored-tools", _listed(context.ignored_tools)),)
         return headers
 
     async def fail(self, error: RequestError, allowed: str) -> None:
@@ -229,6 +231,13 @@ class App:
     async def _not_found(self, exchange: Exchange) -> None:
         known = ", ".join(path for path in self._routes if path != MODEL_PATH)
         raise RequestError(Fault.NOT_FOUND, f"There is no such path. Try {known}.")
+
+
+def _listed(names: Sequence[str]) -> bytes:
+    """The names are a client's own text, so they are cut to what is safe in a header."""
+    return ", ".join(
+        re.sub(r"[^\w.-]", "_", name[:64], flags=re.ASCII) for name in [*dict.fromkeys(names)][:32]
+    ).encode()
 
 
 def _shutting_down() -> RequestError:

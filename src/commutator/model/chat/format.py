@@ -145,7 +145,8 @@ class ChatFormat:
         return [media if piece == _MEDIA else {"type": "text", "text": piece} for piece in pieces]
 
     def render(self, request: ChatRequest) -> str:
-        tools = request.offered_tools
+        # A deferred tool is described where it joins the conversation. Listing it would change the cached prefix.
+        tools = [tool for tool in request.offered_tools if not tool.get("defer_loading")] or request.offered_tools
         messages = self._rewritten([self._message(message) for message in request.messages], tools)
         variables = {
             "tools": tools if tools and self.lists_tools else None,

@@ -1,0 +1,54 @@
+"""Builds the pieces of a chat request, for the APIs that are translated to one."""
+
+import json
+from typing import Any
+
+Part = dict[str, Any]
+Message = dict[str, Any]
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Part:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def note(what: str) -> Part:
+    """Stands in for what no model here can read. A refusal would come again on every later turn."""
+    return text_part(f"[{what} is left out here, because this model cannot read it.]")
+
+
+def content_of(parts: list[Part]) -> str | list[Part]:
+    """A lone text becomes a string, which is the one form that every engine's own server takes for every role."""
+    parts = [part for part in parts if part.get("text") != ""]
+    if not parts:
+        return ""
+    return parts[0].get("text", parts) if len(parts) == 1 else parts
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def definition(function: dict[str, Any]) -> Part:
+    """Shows a tool where it joined the conversation. In the list at the top, it would change the cached prefix."""
+    return text_part(f"This tool can now be called: {as_json(function)}")
+
+
+def chat_tools(functions: list[dict[str, Any]], deferred: set[str]) -> list[dict[str, Any]] | None:
+    """Marks the tools that can be called, but stay out of the prompt's list.
+
+    A template explains how to call only beside that list, so it is never left empty.
+    """
+    if all(function["name"] in deferred for function in functions):
+        deferred = set()
+    return [
+        {"type": "function", "function": function, **({"defer_loading": True} if function["name"] in deferred else {})}
+        for function in functions
+    ] or None
