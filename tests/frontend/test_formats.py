@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from commutator.protocol.errors import engine_lost
 from tests.frontend.test_tools import JSON, TOOLS, both_ways, summary
 
 GEMMA = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>")
@@ -91,3 +92,37 @@ async def test_a_budget_does_not_cut_the_answer_after_the_reasoning(stack, speak
     engine = await speak("<think>Hm.</think>" + "y" * 50)
     assert summary(await stack.chat(extra_body={"thinking_token_budget": 20}))[:2] == ("Hm.", "y" * 50)
     assert len(engine.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "free", "lead"),
+    [
+        (GEMMA_OPTIONS, "<|channel>thought\nHm.\n<channel|>Prose.", "Hm.\n<channel|>"),
+        ({"special": ()}, "<think>Hm.</think>Prose.", "Hm.</think>"),
+        (
+            {"template": "muse_spark"},
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Prose.",
+            "Hm.<|eom|><|start|>assistant to=user<|message|>",
+        ),
+    ],
+)
+async def test_a_schema_follows_reasoning_in_any_format(stack, speak, options, free, lead):
+    engine = await speak(free, "{}", **options)
+    assert summary(await stack.chat(response_format=JSON, reasoning_effort="high"))[:2] == ("Hm.", "{}")
+    assert engine.prompt.endswith(lead)
+    assert [request.json_schema is None for request in engine.requests] == [True, False]
+
+
+@pytest.mark.parametrize("free", ["", "<tool", "<tool_call>no call"])
+async def test_beside_tools_anything_but_a_call_is_made_again_under_the_schema(stack, speak, free):
+    engine = await speak(free, "{}", template="qwen2_5")
+    assert summary(await stack.chat(tools=TOOLS, response_format=JSON)) == (None, "{}", [], "stop")
+    assert engine.requests[0].prompt == engine.requests[1].prompt
+
+
+async def test_a_call_beside_a_schema_survives_a_migration_and_a_reasoning_budget(stack, speak):
+    rest = '{"name": "weather", "arguments": {"city": "Rome"}}</tool_call>'
+    engine = await speak("<think>" + "x" * 50, ("<tool_call>", engine_lost("Gone.")), rest)
+    answer = await stack.chat(tools=TOOLS, response_format=JSON, extra_body={"thinking_token_budget": 4})
+    assert summary(answer) == ("xxx", None, ROME, "tool_calls")
+    assert [(len(one.generated) // 4, one.json_schema) for one in engine.requests] == [(0, None), (0, None), (1, None)]

@@ -110,8 +110,7 @@ async def test_harmony_needs_no_flag(stack, speak):
         await both_ways(stack, tools=[{"type": "function", "function": {"name": "weather", "description": "d"}}])
         == expected
     )
-    await stack.chat(response_format=JSON, reasoning_effort="high")
-    assert "Reasoning: high" in engine.prompt
+    await stack.chat(response_format=JSON)
     assert engine.prompt.endswith("<|start|>assistant<|channel|>final<|message|>")
 
 
@@ -137,9 +136,11 @@ async def test_a_required_call_may_be_any_tool_and_keeps_its_references(stack, s
 
 
 async def test_tools_beside_a_format_leave_the_choice_to_the_model(stack, speak):
-    await speak('[{"name": "weather", "arguments": {"city": "x"}}]', '{"name": "weather"}')
+    engine = await speak(call("x"), "<think>Hm.</think>In prose, at length.", '{"name": "weather"}')
     assert summary(await stack.chat(tools=TOOLS, response_format=JSON))[2] == [("weather", '{"city": "x"}')]
-    assert summary(await stack.chat(tools=TOOLS, response_format=JSON))[1:3] == ('{"name": "weather"}', [])
+    assert summary(await stack.chat(tools=TOOLS, response_format=JSON))[:3] == ("Hm.", '{"name": "weather"}', [])
+    assert [one.json_schema for one in engine.requests] == [None, None, '{"type":"object"}']
+    assert engine.prompt.endswith("<think>Hm.</think>")
 
 
 async def test_a_schema_binds_only_after_the_reasoning(stack, speak):

@@ -1,5 +1,6 @@
 """Plans a chat request: its prompt, the schema that binds its answer, and how that answer is parsed."""
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -37,6 +38,10 @@ class Turn(Struct):
     free_until: int | None = None
     # This text is put into the answer if the reasoning reaches its budget.
     reasoning_closer: str = ""
+    # The schema holds only once the model begins its content, so that it can first reason or call tools.
+    binds_at_content: bool = False
+    # These texts lead to the content, from the prompt's end and from the reasoning.
+    content_leads: tuple[str, str] = ("", "")
 
 
 class Conversations:
@@ -54,52 +59,68 @@ class Conversations:
 
     def plan(self, request: ChatRequest) -> Turn:
         tools = {tool.name: tool.parameters or _NO_PARAMETERS for tool in request.functions()} if request.tools else {}
-        forced = request.forced_function()
+        forced, answers = request.forced_function(), self.answers
         turn = Turn(self.format.render(request), schema=request.output_schema)
-        calls = None
+        reads_calls = answers.calls or self._harmony or answers.derived_calls
         if forced or request.tool_choice == "required":
             turn.schema = _forced_schema(tools, forced, request.parallel_tool_calls is not False)
-            calls = None if forced else _CALLS_BY_SCHEMA
-        elif tools and turn.schema:
-            turn.schema, calls = _answer_or_calls(request, tools), _CALLS_OR_ANSWER
-        elif tools:
-            calls = self.answers.calls
-            if not (calls or self._harmony or self.answers.derived_calls):
-                reason = "this model's way of calling them is not known. Set `tool_choice`, or --tool-call-parser"
-                raise unsupported("tools", reason)
-        in_reasoning = self._is_reasoning(turn.text) and not request.continue_final_message
-        if (layout := self.answers.layout) and (self.answers.derived_reasoning or (tools and not turn.schema)):
+            self._bind(turn, request, Syntax(None if forced else _CALLS_BY_SCHEMA, tools=tools, forced_tool=forced))
+        elif tools and not reads_calls:
+            reason = "this model's way of calling them is not known. Set `tool_choice`, or --tool-call-parser"
             if not turn.schema:
-                in_reasoning |= layout.opens_reasoning(turn.text) and not request.continue_final_message
-                turn.syntax = Syntax(starts_reasoning=in_reasoning, tools=tools, layout=layout)
-                turn.reasoning_closer = layout.reasoning_closer
-                return turn
-            turn.text += layout.lead_to_content(turn.text)
-        if turn.schema and self._end_of_reasoning is not None and not in_reasoning and _asks_to_reason(request):
-            in_reasoning = self._open_reasoning(turn)
-        # A continued message has its header already.
-        harmony = self._harmony and not turn.schema and not request.continue_final_message
-        if turn.schema and self._harmony:
-            turn.text += HARMONY_ANSWER
-        elif turn.schema and in_reasoning:
-            turn.free_until = self._end_of_reasoning
-            if self._reasoning and turn.free_until is None:
-                turn.text += self._reasoning.closers[0]
-                in_reasoning = False
-        if calls or forced or harmony or self._reasoning:
-            turn.syntax = Syntax(calls, self._reasoning, harmony, in_reasoning, tools, forced, bound=bool(turn.schema))
-            turn.reasoning_closer = (
-                self._reasoning.closers[0] if self._reasoning else HARMONY_END_OF_REASONING * harmony
-            )
+                raise unsupported("tools", reason)
+            turn.schema = _answer_or_calls(request, tools)
+            self._bind(turn, request, Syntax(_CALLS_OR_ANSWER, tools=tools))
+        elif turn.schema and not tools and not self._reasons_without_end_token(request):
+            self._bind(turn, request, Syntax())
+        else:
+            self._leave_free(turn, request, tools)
         return turn
 
-    def _open_reasoning(self, turn: Turn) -> bool:
-        """The model would open its reasoning itself, which a schema forbids."""
-        assert self._reasoning is not None
-        if turn.text.rstrip().endswith(self._reasoning.closers):
-            return False
-        turn.text += self._reasoning.openers[0]
-        return True
+    def _leave_free(self, turn: Turn, request: ChatRequest, tools: dict[str, dict[str, Any]]) -> None:
+        """The model writes in its own format. A schema, if there is one, binds only its content."""
+        answers, begins = self.answers, not request.continue_final_message
+        layout = answers.layout if tools or answers.derived_reasoning else None
+        calls, reasoning = answers.calls if tools else None, self._reasoning
+        # A continued message has its header already.
+        harmony = self._harmony and begins
+        if not (layout or calls or reasoning or harmony):
+            return
+        opened = begins and (self._is_reasoning(turn.text) or bool(layout and layout.opens_reasoning(turn.text)))
+        turn.binds_at_content = turn.schema is not None
+        turn.syntax = Syntax(calls, reasoning, harmony, opened, tools, layout=layout, bound=turn.binds_at_content)
+        if harmony:
+            turn.reasoning_closer = HARMONY_END_OF_REASONING
+            turn.content_leads = HARMONY_ANSWER, HARMONY_END_OF_REASONING + HARMONY_ANSWER
+        else:
+            turn.reasoning_closer = layout.reasoning_closer if layout else reasoning.closers[0] if reasoning else ""
+            turn.content_leads = (
+                layout.lead_to_content(turn.text) if layout and not opened else "",
+                turn.reasoning_closer,
+            )
+
+    def _bind(self, turn: Turn, request: ChatRequest, syntax: Syntax) -> None:
+        """The schema binds the whole answer, or all of it that follows the token which ends the reasoning."""
+        reasoning, layout = self._reasoning, self.answers.layout
+        opened = self._is_reasoning(turn.text) and not request.continue_final_message
+        if self._harmony:
+            turn.text += HARMONY_ANSWER
+        elif layout and self.answers.derived_reasoning:
+            turn.text += layout.lead_to_content(turn.text)
+        elif reasoning and self._end_of_reasoning is None:
+            turn.text, opened = turn.text + reasoning.closers[0] * opened, False
+        elif reasoning:
+            if _asks_to_reason(request) and not opened and not turn.text.rstrip().endswith(reasoning.closers):
+                # The model would open its reasoning itself, and could not do so later.
+                turn.text, opened = turn.text + reasoning.openers[0], True
+            if opened:
+                turn.free_until, turn.reasoning_closer = self._end_of_reasoning, reasoning.closers[0]
+        if syntax.calls or syntax.forced_tool or reasoning:
+            turn.syntax = replace(syntax, reasoning=reasoning, starts_reasoning=opened, bound=True)
+
+    def _reasons_without_end_token(self, request: ChatRequest) -> bool:
+        reasons = self._harmony or self.answers.derived_reasoning or self._reasoning is not None
+        return reasons and self._end_of_reasoning is None and _asks_to_reason(request)
 
     def _is_reasoning(self, prompt: str) -> bool:
         if self._reasoning is None:
@@ -123,7 +144,7 @@ def _forced_schema(tools: dict[str, dict[str, Any]], forced: str | None, several
 
 
 def _answer_or_calls(request: ChatRequest, tools: dict[str, dict[str, Any]]) -> str:
-    """With both tools and a `response_format`, the model must stay free to choose between them."""
+    """Lets a model whose own calls cannot be read choose between a call and an answer that fits the schema."""
     calls = _calls_schema(tools, request.parallel_tool_calls is not False)
     definitions = calls.pop("$defs") | {"answer": _moved(msgspec.json.decode(request.output_schema or ""), "answer")}
     return msgspec.json.encode({"anyOf": [calls, {"$ref": "#/$defs/answer"}], "$defs": definitions}).decode()

@@ -3,7 +3,6 @@
 from array import array
 
 import msgspec
-from msgspec.structs import replace
 
 from commutator.dispatch.job import Receiver
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
@@ -97,38 +96,3 @@ class ChoiceDecoder(Receiver[TokenOutput]):
     def _logprob(self, token_id: int, logprob: float) -> TokenLogprob:
         raw = self._vocabulary.bytes_of(token_id)
         return TokenLogprob(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))
-
-
-class ReasoningReceiver(Receiver[TokenOutput]):
-    """Passes tokens to a choice's decoder, and stops at the token `end` or when the reasoning is over its budget."""
-
-    decoder = OUTPUTS
-
-    def __init__(self, choice: ChoiceDecoder, end: int | None, budget: int | None) -> None:
-        self._budget = budget
-        self._choice = choice
-        self._end = end
-        self.reached_end = self.over_budget = False
-
-    @property
-    def finished(self) -> bool:
-        return self.reached_end or self.over_budget or self._choice.finished
-
-    def push(self, output: TokenOutput) -> bool:
-        if self._end is not None and self._end in output.token_ids:
-            self.reached_end = True
-            output = replace(
-                output, token_ids=output.token_ids[: output.token_ids.index(self._end) + 1], finish_reason=None
-            )
-        wants_more = self._choice.push(output)
-        self.cached_tokens = self._choice.cached_tokens
-        if self._budget is not None and not self.finished:
-            # The two counts are equal only while the latest token was reasoning.
-            self.over_budget = self._choice.reasoning_tokens == len(self._choice.token_ids) >= self._budget
-        return wants_more and not self.finished
-
-    async def drain(self) -> None:
-        await self._choice.drain()
-
-    def resume(self) -> bytes:
-        return self._choice.resume()

@@ -13,9 +13,10 @@ from commutator.dispatch.job import LastOutput
 from commutator.model.parsing.parser import Parser
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
-from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder, ReasoningReceiver
+from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
+from commutator.pipeline.steps import Steps
 from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest, unpack_tokens
@@ -30,10 +31,8 @@ class _PlannedChoice(Struct):
     request: TokenRequest
     vocabulary: Vocabulary
     wrap: Callable[[Sink], Sink] | None = None
-    end_of_reasoning: int | None = None
     attachments: tuple[Attachment, ...] = ()
-    reasoning_budget: int | None = None
-    reasoning_closer: bytes = b""
+    steps: Steps | None = None
 
 
 class TokenPipeline(Pipeline):
@@ -61,15 +60,15 @@ class TokenPipeline(Pipeline):
                 several = request.parallel_tool_calls is not False
                 return Parsing(sink, Parser(syntax, special), stopping, several_calls=several)
 
-        budget, closer = request.thinking_token_budget if turn.reasoning_closer else None, b""
-        if budget is not None:
-            closer = await self._preprocessor.tokenize(
-                context, turn.reasoning_closer, "messages", add_special_tokens=False
-            )
-        choices = [
-            _PlannedChoice(one, vocabulary, wrap, turn.free_until, prompt.attachments, budget, closer)
-            for one in requests
-        ]
+        steps, budget = None, request.thinking_token_budget if turn.reasoning_closer else None
+        if syntax and (turn.free_until is not None or turn.binds_at_content or budget is not None):
+            texts = turn.reasoning_closer, *turn.content_leads
+            leads = [
+                await self._preprocessor.tokenize(context, text, "messages", add_special_tokens=False) for text in texts
+            ]
+            ids = [unpack_tokens(lead).tolist() for lead in leads]
+            steps = Steps(syntax, vocabulary, turn.free_until, turn.binds_at_content, budget, *ids)
+        choices = [_PlannedChoice(one, vocabulary, wrap, prompt.attachments, steps) for one in requests]
         return self._generation(context, choices, request.n)
 
     async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
@@ -131,21 +130,13 @@ class TokenPipeline(Pipeline):
         return Generation(len(choices), run, context.prompt_tokens, ends_with_last_delta=len(choices) == 1)
 
     async def _answer(self, context: RequestContext, choice: _PlannedChoice, decoder: ChoiceDecoder) -> None:
-        request, generate, end = choice.request, self._dispatcher.generate, choice.end_of_reasoning
-        if end is None and choice.reasoning_budget is None:
-            await generate(context, request, decoder, choice.attachments)
+        generate, attachments = self._dispatcher.generate, choice.attachments
+        if choice.steps:
+            await choice.steps.answer(
+                choice.request, decoder, lambda sent, to, begun: generate(context, sent, to, attachments, begun=begun)
+            )
         else:
-            # The reasoning is a request of its own, which works on any engine. It has no schema.
-            first, reasoning = request, ReasoningReceiver(decoder, end, choice.reasoning_budget)
-            if end is not None:
-                stopping = replace(request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, end))
-                first = replace(request, stopping=stopping, json_schema=None)
-            await generate(context, first, reasoning, choice.attachments)
-            decoder.cached_tokens = reasoning.cached_tokens
-            if reasoning.over_budget:
-                decoder.push(TokenOutput(unpack_tokens(choice.reasoning_closer).tolist()))
-            if (reasoning.reached_end or reasoning.over_budget) and not decoder.finished:
-                await generate(context, request.after(decoder.start_anew()), decoder, choice.attachments, begun=True)
+            await generate(context, choice.request, decoder, attachments)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
 

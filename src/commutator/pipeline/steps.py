@@ -1,0 +1,121 @@
+"""Answers a choice in several requests, for what one request cannot do on every engine.
+
+A schema binds a request from its first token, and only the frontend knows where reasoning ends or a call begins. So
+the first request runs freely, we stop it at the right token, and another goes on from there with the prefix cached.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from commutator.dispatch.job import Receiver
+from commutator.model.parsing.output import Kind
+from commutator.model.parsing.parser import Parser, Syntax
+from commutator.model.text.detokenizer import Detokenizer, Vocabulary
+from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder
+from commutator.protocol.messages import TokenOutput, TokenRequest, pack_tokens
+
+# The last argument says whether the request continues an answer.
+Send: TypeAlias = Callable[[TokenRequest, Receiver[TokenOutput], bool], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Steps:
+    syntax: Syntax
+    vocabulary: Vocabulary
+    # The schema binds after this token, which ends the reasoning.
+    end_of_reasoning: int | None
+    # The schema binds once the model begins content. Until then it may reason, or call tools in its own format.
+    binds_at_content: bool
+    reasoning_budget: int | None
+    # These tokens end the reasoning, lead from the prompt to the content, and lead from the reasoning to the content.
+    closer: list[int]
+    lead: list[int]
+    lead_from_reasoning: list[int]
+
+    async def answer(self, request: TokenRequest, decoder: ChoiceDecoder, send: Send) -> None:
+        free, watcher = request, _Watcher(self, decoder)
+        if self.binds_at_content:
+            free = replace(request, json_schema=None)
+        elif self.end_of_reasoning is not None:
+            stopping = replace(
+                request.stopping, stop_token_ids=(*request.stopping.stop_token_ids, self.end_of_reasoning)
+            )
+            free = replace(request, stopping=stopping, json_schema=None)
+        await send(free, watcher, False)
+        if watcher.over_budget and not decoder.finished:
+            watcher.close_reasoning()
+            if self.binds_at_content and not decoder.finished:
+                await send(free.after(decoder.start_anew()), watcher, True)
+            else:
+                watcher.reached_end = True
+        decoder.cached_tokens = watcher.cached_tokens
+        binds = watcher.reached_end or (self.binds_at_content and not watcher.calling)
+        if binds and self.binds_at_content and not decoder.finished:
+            decoder.push(TokenOutput(self.lead_from_reasoning if watcher.reasoning else self.lead))
+        if binds and not decoder.finished:
+            await send(request.after(decoder.start_anew()), decoder, True)
+
+
+class _Watcher(Receiver[TokenOutput]):
+    """Parses each token before the choice's decoder gets it, and holds it back while it may have to be dropped."""
+
+    decoder = OUTPUTS
+
+    def __init__(self, steps: Steps, choice: ChoiceDecoder) -> None:
+        self._steps = steps
+        self._choice = choice
+        self._parser = Parser(
+            steps.syntax, tuple(one for one in steps.syntax.markers if one in steps.vocabulary.special)
+        )
+        self._detokenizer = Detokenizer(steps.vocabulary)
+        self._held: list[TokenOutput] = []
+        self.reasoning = steps.syntax.starts_reasoning
+        self.calling = self.over_budget = self.reached_end = False
+
+    @property
+    def finished(self) -> bool:
+        return self.reached_end or self.over_budget or self._choice.finished
+
+    def push(self, output: TokenOutput) -> bool:
+        steps, wants_more = self._steps, True
+        if self.cached_tokens is None:
+            self.cached_tokens = output.cached_tokens
+        for number, token in enumerate(output.token_ids):
+            kinds = {kind for kind, _ in self._parser.push(self._detokenizer.push(token))}
+            self.calling |= Kind.CALL in kinds
+            undecided = steps.binds_at_content and not self.calling
+            if undecided and Kind.CONTENT in kinds:
+                self.reached_end = True
+                return False
+            self._held.append(TokenOutput([token], logprobs=output.logprobs and output.logprobs[number : number + 1]))
+            self.reasoning |= Kind.REASONING in kinds
+            if not undecided or Kind.REASONING in kinds:
+                wants_more = self._release()
+            self.reached_end = token == steps.end_of_reasoning
+            if steps.reasoning_budget is not None and kinds == {Kind.REASONING} and not self.reached_end:
+                self.over_budget = len(self._choice.token_ids) >= steps.reasoning_budget
+            if self.finished:
+                return False
+        # A model that stops without a call still owes an answer that fits the schema.
+        if output.finish_reason == "length" or (output.finish_reason and (self.calling or not steps.binds_at_content)):
+            self._release()
+            return not self._choice.finished and self._choice.push(TokenOutput([], output.finish_reason))
+        return wants_more
+
+    def close_reasoning(self) -> None:
+        self._parser.push("".join(map(self._detokenizer.push, self._steps.closer)))
+        self._choice.push(TokenOutput(self._steps.closer))
+        self.reasoning = self.over_budget = False
+
+    async def drain(self) -> None:
+        await self._choice.drain()
+
+    def resume(self) -> bytes:
+        return self._choice.resume() + pack_tokens(output.token_ids[0] for output in self._held)
+
+    def _release(self) -> bool:
+        held, self._held = self._held, []
+        return all([self._choice.push(output) for output in held if not self._choice.finished])  # noqa: C419
