@@ -126,6 +126,8 @@ def _input(text: str | None, flags: Namespace) -> Input:
     on_terminal = sys.stdin is not None and sys.stdin.isatty()
     if text is None:
         text = "text" if on_terminal else "stdin"
+    if not text.startswith("batch:"):
+        _refuse_flags(flags, ("output", "resume"), f"with in={text}. Use in=batch:FILE")
     if text == "http":
         return _http_input(flags)
     _refuse_flags(flags, _HTTP_FLAGS, f"with in={text}. Use in=http")
@@ -138,7 +140,10 @@ def _input(text: str | None, flags: Namespace) -> Input:
     if text == "stdin":
         return StdinInput()
     if text.startswith("batch:") and (path := text.removeprefix("batch:")):
-        return BatchInput(Path(path).expanduser())
+        if flags.output in ("", "-"):
+            raise SetupError("--output needs a file's name, because a batch keeps its journal beside that file.")
+        output = Path(flags.output).expanduser() if flags.output else None
+        return BatchInput(Path(path).expanduser(), output, bool(flags.resume))
     if text.startswith(SCHEME):
         _refuse_flags(
             flags, ("router_mode", "migration_limit", "split", "allow_media"), "on a worker. Give it to the frontend"

@@ -132,6 +132,13 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     meaning = "Let media URLs name this private host, network or file:DIR."
     add("--allow-media", action="append", metavar="PLACE", help=meaning)
 
+    parser.set_defaults(output=None, resume=None)
+    if command == "run":
+        add = parser.add_argument_group("batch files").add_argument
+        add("--output", metavar="FILE", help="Write the results here (default: output.jsonl beside the input).")
+        meaning = "Go on with the run that wrote the output, and answer only the lines that it has not."
+        add("--resume", action="store_true", default=None, help=meaning)
+
     add = parser.add_argument_group("workers").add_argument
     meaning = "Start N workers (default: 1), or follow the load within MIN:MAX."
     add("--workers", type=size_from(1), metavar="N", help=meaning)

@@ -28,6 +28,9 @@ class StdinInput:
 @dataclass(frozen=True)
 class BatchInput:
     path: Path
+    # This is None for the default, which lies beside the input.
+    output: Path | None = None
+    resume: bool = False
 
 
 # An Endpoint as the input makes this command a worker for frontends elsewhere.

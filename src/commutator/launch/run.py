@@ -60,8 +60,8 @@ class Launch:
                 return partial(terminal.chat, on_interrupt=self._signals.on_interrupt)
             case StdinInput():
                 return partial(terminal.answer_once, prompt=terminal.read_stdin())
-            case BatchInput(path):
-                return BatchJob(path).run
+            case BatchInput(path, output, resume):
+                return BatchJob(path, output, resume).run
             case _:
                 return None
 

@@ -18,6 +18,13 @@ from commutator.protocol.openai import ROUTES, ChatRequest
 from commutator.protocol.text import check_nesting
 
 EXAMPLE = '{"text": "your prompt"}'
+# These fields of a line say what to ask. Any others are the user's own, and are carried into the result.
+_OPTIONS = frozenset(ChatRequest.__struct_fields__) - {"messages"}
+_REQUEST_FIELDS = frozenset({"method", "url", "body"})
+_RESULT_FIELDS = frozenset({
+    "line", "response", "error", "finish_reason", "tokens_in", "tokens_out", "elapsed_ms", "tool_calls",
+    "reasoning_content",
+})  # fmt: skip
 
 
 def parse_line(line: str) -> dict[str, Any]:
@@ -45,7 +52,7 @@ async def answer_line(catalog: Catalog, model: str, entry: dict[str, Any]) -> di
     if "body" in entry:
         return await _answer_request(catalog, model, entry)
     started_s = time.monotonic()
-    question: dict[str, Any] = {name: entry[name] for name in ("custom_id", "text", "messages") if name in entry}
+    question = _own_fields(entry, _OPTIONS)
     if "messages" in entry:
         pipeline = await catalog.find(context := new_context(), model, "chat")
         generation = await pipeline.chat(context, ChatRequest.parse({**entry, "model": model}))
@@ -61,6 +68,18 @@ async def answer_line(catalog: Catalog, model: str, entry: dict[str, Any]) -> di
         "tokens_out": usage.completion_tokens,
         "elapsed_ms": round((time.monotonic() - started_s) * 1000),
     }
+
+
+def _own_fields(entry: dict[str, Any], left_out: frozenset[str]) -> dict[str, Any]:
+    """A field with the name of one of the result's, such as a data set's `response`, gets `input_` before it."""
+    fields = {}
+    for name, value in entry.items():
+        if name in _RESULT_FIELDS:
+            while name in _RESULT_FIELDS or name in entry:
+                name = f"input_{name}"
+        if name not in left_out:
+            fields[name] = value
+    return fields
 
 
 async def _answer_request(catalog: Catalog, model: str, entry: dict[str, Any]) -> dict[str, Any]:
@@ -83,4 +102,5 @@ def failed_line(entry: dict[str, Any], error: RequestError) -> dict[str, Any] | 
 
 def _as_response(entry: dict[str, Any], status: int, body: dict[str, Any]) -> dict[str, Any]:
     response = {"status_code": status, "request_id": body.get("id") or new_id("req_"), "body": body}
-    return {"id": new_id("batch_req_"), "custom_id": entry.get("custom_id"), "response": response, "error": None}
+    own = _own_fields(entry, _REQUEST_FIELDS)
+    return {"id": new_id("batch_req_"), "custom_id": None, **own, "response": response, "error": None}
