@@ -1,11 +1,17 @@
 """Formats that are derived from a template, and the control of reasoning, through the `openai` client."""
 
+import decimal
 import json
+import pathlib
+import typing
 
+import llguidance
+import pydantic
 import pytest
 
 from commutator.protocol.errors import engine_lost
 from tests.frontend.test_tools import JSON, TOOLS, both_ways, summary
+from tests.support.stack import HELLO
 
 GEMMA = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>")
 GEMMA_OPTIONS = {"template": "gemma4_v10", "special": GEMMA}
@@ -126,3 +132,26 @@ async def test_a_call_beside_a_schema_survives_a_migration_and_a_reasoning_budge
     answer = await stack.chat(tools=TOOLS, response_format=JSON, extra_body={"thinking_token_budget": 4})
     assert summary(answer) == ("xxx", None, ROME, "tool_calls")
     assert [(len(one.generated) // 4, one.json_schema) for one in engine.requests] == [(0, None), (0, None), (1, None)]
+
+
+class Order(pydantic.BaseModel):
+    price: decimal.Decimal
+    tags: set[str]
+    file: pathlib.Path
+    counts: dict[typing.Literal["a", "b"], int]
+    code: str = pydantic.Field(json_schema_extra={"pattern": "^(?!0)[0-9]+$"})
+    # A property may have the name of a keyword.
+    contains: str = pydantic.Field(pattern="^[a-z]+$")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+async def test_what_no_grammar_can_enforce_is_left_out_and_named_unless_strict(stack, speak, strict):
+    engine = await speak("{}")
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": Order.model_json_schema(), "strict": strict}}
+    response = await stack.http.post("/v1/chat/completions", json={"messages": HELLO, "response_format": form})
+    named = set(response.headers["x-commutator-ignored-schema-keywords"].split(", "))
+    assert named == ({"format"} if strict else {"format", "uniqueItems", "propertyNames", "pattern"})
+    sent = engine.requests[0].json_schema
+    assert json.loads(sent)["properties"]["contains"]["pattern"] == "^[a-z]+$"
+    problem = llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_json_schema(sent))
+    assert bool(problem) == strict

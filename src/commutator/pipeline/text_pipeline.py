@@ -178,8 +178,12 @@ class _ChunkReceiver(Receiver[_Chunk]):
 
     def resume(self) -> bytes | None:
         """A text engine cannot be told to continue, so only an answer that nobody has seen can be made again."""
+        if not self._sink.start_over():
+            return None
         self.finish_reasons.clear()
-        return b"" if self._sink.start_over() else None
+        for count in self.counts:
+            count.tokens = 0
+        return b""
 
 
 def _as_delta(choice: _ChunkChoice) -> Delta:

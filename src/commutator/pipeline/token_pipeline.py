@@ -13,6 +13,7 @@ from commutator.dispatch.job import LastOutput
 from commutator.model.parsing.parser import Parser
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
+from commutator.pipeline.json_schema import enforceable
 from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
@@ -20,7 +21,7 @@ from commutator.pipeline.steps import Steps
 from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest, unpack_tokens
-from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
+from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from commutator.runtime.tasks import all_of
 
 # One request's long list of inputs must not fill the queue that all requests share.
@@ -48,7 +49,9 @@ class TokenPipeline(Pipeline):
         request.refuse({"echo": (False,)}, "it is for /v1/completions")
         turn, prompt = await self._preprocessor.chat_prompt(context, request)
         self._preprocessor.check_length(prompt.tokens, "messages")
-        requests = self._preprocessor.token_requests(context.id, request, prompt.tokens, turn.schema, prompt.spans)
+        requests = self._preprocessor.token_requests(
+            context.id, request, prompt.tokens, _enforced(context, request, turn.schema), prompt.spans
+        )
         vocabulary, wrap = self._preprocessor.vocabulary, None
         if syntax := turn.syntax:
             special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
@@ -81,7 +84,9 @@ class TokenPipeline(Pipeline):
         preprocessor, choices = self._preprocessor, []
         for number, given in enumerate(request.prompts()):
             prompt = await preprocessor.plain_prompt(context, given, "prompt")
-            requests = preprocessor.token_requests(f"{context.id}-{number}", request, prompt, request.output_schema)
+            requests = preprocessor.token_requests(
+                f"{context.id}-{number}", request, prompt, _enforced(context, request, request.output_schema)
+            )
             wrap = self._echo(given) if request.echo else None
             choices += [_PlannedChoice(one, preprocessor.vocabulary, wrap) for one in requests]
         return self._generation(context, choices, request.n)
@@ -139,6 +144,12 @@ class TokenPipeline(Pipeline):
             await generate(context, choice.request, decoder, attachments)
         if not decoder.finished:
             decoder.push(TokenOutput([], "stop"))
+
+
+def _enforced(context: RequestContext, request: GenerationRequest, schema: str | None) -> str | None:
+    if schema:
+        schema, context.ignored_keywords = enforceable(schema, strict=request.strict)
+    return schema
 
 
 def _decoder(index: int, choice: _PlannedChoice, sink: Sink) -> ChoiceDecoder:

@@ -43,6 +43,7 @@ class Nvext(Struct):
 
 class NamedSchema(Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -115,6 +116,13 @@ class GenerationRequest(Request, kw_only=True):
         raise NotImplementedError
 
     @property
+    def strict(self) -> bool:
+        """Says whether the client would rather have an error than an answer that only partly fits its schema."""
+        return bool(
+            self.response_format and self.response_format.json_schema and self.response_format.json_schema.strict
+        )
+
+    @property
     def output_schema(self) -> str | None:
         match self.response_format:
             case None | ResponseFormat("text"):
@@ -146,6 +154,7 @@ class Function(Struct):
     name: Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,256}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -183,6 +192,11 @@ class ChatRequest(GenerationRequest, kw_only=True):
     def functions(self) -> list[Function]:
         """Validates the tools as functions. Parsing does not, because a text engine may know other kinds of tool."""
         return [tool.function for tool in _Tools.parse({"tools": self.offered_tools}).tools]
+
+    @property
+    def strict(self) -> bool:
+        forces = self.tool_choice == "required" or isinstance(self.tool_choice, dict)
+        return any(function.strict for function in self.functions()) if forces else super().strict
 
     def forced_function(self) -> str | None:
         if not isinstance(self.tool_choice, dict):

@@ -77,6 +77,8 @@ class Exchange:
             headers += ((b"x-commutator-worker", context.worker.encode()), predicted)
         if context.ignored_tools:
             headers += ((b"x-commutator-ignored-tools", _listed(context.ignored_tools)),)
+        if context.ignored_keywords:
+            headers += ((b"x-commutator-ignored-schema-keywords", _listed(context.ignored_keywords)),)
         return headers
 
     async def fail(self, error: RequestError, allowed: str) -> None:

@@ -1,0 +1,44 @@
+"""Takes out of a JSON Schema what engines' grammars cannot enforce, so that the rest still can be."""
+
+import re
+from typing import Any
+
+import msgspec
+
+_UNENFORCEABLE = frozenset({
+    "uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "propertyNames", "dependentRequired",
+    "dependentSchemas", "dependencies", "unevaluatedProperties", "not", "if", "then", "else",
+})  # fmt: skip
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# A grammar is a regular language here, so it cannot look around or refer back.
+_NOT_REGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bB])")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
+
+def enforceable(schema: str, *, strict: bool) -> tuple[str, list[str]]:
+    """Returns the schema to enforce, and the keywords that were left out.
+
+    A strict schema keeps every assertion, so that an engine refuses what it cannot enforce.
+    """
+    dropped: list[str] = []
+
+    def walk(node: Any) -> None:
+        if isinstance(node, list):
+            for one in node:
+                walk(one)
+        elif isinstance(node, dict):
+            for keyword, value in list(node.items()):
+                irregular = keyword == "pattern" and _NOT_REGULAR.search(str(value))
+                # JSON Schema makes a format that a validator does not know a mere annotation.
+                unknown_format = keyword == "format" and value not in _FORMATS
+                if unknown_format or (not strict and (irregular or keyword in _UNENFORCEABLE)):
+                    dropped.append(keyword)
+                    del node[keyword]
+                elif keyword in _HOLD_SCHEMAS:
+                    walk(value)
+                elif keyword in _NAME_SCHEMAS and isinstance(value, dict):
+                    walk(list(value.values()))
+
+    walk(parsed := msgspec.json.decode(schema))
+    return msgspec.json.encode(parsed).decode() if dropped else schema, dropped
