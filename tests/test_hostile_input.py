@@ -63,6 +63,8 @@ BODIES = {
     },
     "/v1/completions": {**OPTIONS, **SAMPLING, "prompt": [[1, 2], [3]], "echo": True, "stop_token_ids": [5]},
     "/v1/embeddings": {"model": "e", "input": ["a", "b"], "dimensions": 1, "encoding_format": "base64"},
+    "/tokenize": {"model": "m", "prompt": "a", "add_special_tokens": True, "return_token_strs": True},
+    "/detokenize": {"model": "m", "tokens": [1, 256]},
     "/v1/responses": {
         **OPTIONS,
         "instructions": "s",
@@ -172,7 +174,7 @@ async def test_request_bodies(stack, tiny, caplog, path, kind):
         assert response.status_code < 500, (body, response.text, errors_in(caplog))
         statuses.add(response.status_code)
     assert 400 in statuses
-    assert 200 in statuses or (kind, path) == ("text", "/v1/completions")
+    assert 200 in statuses or (kind == "text" and path in ("/v1/completions", "/tokenize", "/detokenize"))
     assert not errors_in(caplog)
 
 

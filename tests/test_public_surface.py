@@ -87,6 +87,8 @@ ROUTES = [
     "GET /status",
     "GET /v1/models",
     "GET /v1/models/",
+    "POST /detokenize",
+    "POST /tokenize",
     "POST /v1/chat/completions",
     "POST /v1/completions",
     "POST /v1/embeddings",

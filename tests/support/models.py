@@ -1,6 +1,6 @@
 import json
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from commutator.model.text.detokenizer import _ALPHABET
 
@@ -26,6 +26,18 @@ def write_tiny_folder(path, *, template=TEMPLATE, special=(), **config):
     )
     config = {"model_type": "llama", "vocab_size": 257 + len(special), "max_position_embeddings": 1024, **config}
     (path / "config.json").write_text(json.dumps(config))
+    return path
+
+
+def write_framing_folder(path, **options):
+    """Its tokenizer puts 257 before every text and 258 after it, as BERT's does with its own two."""
+    special = ("[CLS]", "[SEP]")
+    write_tiny_folder(path, special=special, **options)
+    tokenizer = byte_tokenizer(special)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 257), ("[SEP]", 258)]
+    )
+    tokenizer.save(str(path / "tokenizer.json"))
     return path
 
 

@@ -50,7 +50,7 @@ class Catalog:
     async def wait_until(self, condition: Callable[[], object]) -> None:
         await self.cluster.changes.until(condition)
 
-    async def find(self, context: RequestContext, name: str | None, task: Task) -> Pipeline:
+    async def find(self, context: RequestContext, name: str | None, task: Task | None) -> Pipeline:
         """Sets the context's model. A request may leave the name out when there is only one."""
         if (own := self._on_demand) and name in (None, own) and own not in self.models:
             # The planner sees the request waiting, and starts a worker.
@@ -62,7 +62,7 @@ class Catalog:
             context.model = name
         pools = self.pools_of(name)
         pool = pools[0] if len(pools) == 1 else random.choices(pools, [pool.size for pool in pools])[0]
-        if task not in pool.card.tasks:
+        if task and task not in pool.card.tasks:
             routes = " or ".join(ROUTES[served] for served in ROUTES if served in pool.card.tasks)
             raise invalid(f"The model {name!r} does not serve {task}. Use {routes}.", "model")
         return self.pipelines[pool]

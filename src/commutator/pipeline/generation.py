@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct
 
+from commutator.pipeline.tokenizing import Tokenizing
 from commutator.protocol.context import RequestContext
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 
@@ -78,6 +79,8 @@ class Pipeline(ABC):
     """Serves the requests for one pool of workers."""
 
     can_chat = True
+    # This is None for an engine that takes text.
+    tokenizing: Tokenizing | None = None
 
     async def speed_up(self) -> None:  # noqa: B027
         """Loads what makes requests cheaper. The pipeline serves meanwhile."""

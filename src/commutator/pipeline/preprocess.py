@@ -54,6 +54,7 @@ _NO_EXTENSIONS = Nvext()
 class Preprocessor:
     def __init__(self, spec: TokenSpec, files: dict[str, bytes], dispatcher: Dispatcher, fetcher: Fetcher) -> None:
         self._spec = spec
+        self.max_characters = spec.context_length * _MAX_CHARACTERS_PER_TOKEN
         self._dispatcher = dispatcher
         # Some templates print their markers through variables.
         printed = "".join([files.get(TEMPLATE_FILE, b"").decode(), *spec.special_tokens.values()])
@@ -66,6 +67,10 @@ class Preprocessor:
         self._bos = spec.special_tokens.get("bos_token")
         self._media = Media(spec.media, fetcher, dispatcher) if spec.media else None
         self.conversations = Conversations(spec, files, self.vocabulary) if TEMPLATE_FILE in files else None
+
+    @property
+    def spec(self) -> TokenSpec:
+        return self._spec
 
     async def speed_up(self) -> None:
         if self._tokenizer:
@@ -84,8 +89,12 @@ class Preprocessor:
     async def tokenize(
         self, context: RequestContext, text: str, param: str, *, add_special_tokens: bool, salt: str = ""
     ) -> bytes:
-        if len(text) > self._spec.context_length * _MAX_CHARACTERS_PER_TOKEN:
+        if len(text) > self.max_characters:
             raise self._too_long(f"{len(text)} characters", param)
+        return await self.encode(context, text, add_special_tokens=add_special_tokens, salt=salt)
+
+    async def encode(self, context: RequestContext, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
+        """Tokenizes a text of any length."""
         if self._tokenizer is None:
             return await self._dispatcher.tokenize(context, TokenizeRequest(text, add_special_tokens))
         if len(text) > _INLINE_CHARACTERS:

@@ -18,6 +18,7 @@ from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
 from commutator.pipeline.steps import Steps
+from commutator.pipeline.tokenizing import Tokenizing
 from commutator.protocol.context import RequestContext
 from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest, unpack_tokens
@@ -41,6 +42,7 @@ class TokenPipeline(Pipeline):
         self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self.can_chat = preprocessor.conversations is not None
+        self.tokenizing = Tokenizing(preprocessor)
 
     async def speed_up(self) -> None:
         await self._preprocessor.speed_up()

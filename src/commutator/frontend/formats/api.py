@@ -32,7 +32,8 @@ class Api:
     path: str
     summary: str
     request: type[Request]
-    task: Task
+    # This is None for a route that every model serves.
+    task: Task | None
     id_prefix: str
     # This returns the response itself where there is nothing to stream.
     prepare: Callable[[RequestContext, Pipeline, Any], Awaitable[Prepared | dict[str, Any]]]

@@ -67,6 +67,19 @@ class Vocabulary(dict[int, str | bytes]):
         token_id: int | None = self._source.token_to_id(token)
         return token_id
 
+    def name_of(self, token_id: int) -> str:
+        """Returns the token as its tokenizer spells it, such as `##ing`."""
+        if isinstance(self._source, VocabularyTable):
+            return self.bytes_of(token_id).decode(errors="replace")
+        return self._source.id_to_token(token_id) or ""
+
+    def decode(self, token_ids: list[int]) -> str:
+        """Decodes a whole text as its tokenizer does, with its special tokens."""
+        if isinstance(self._source, VocabularyTable):
+            return b"".join(map(self.bytes_of, token_ids)).decode(errors="replace")
+        # The batch form releases the GIL.
+        return str(self._source.decode_batch([token_ids], skip_special_tokens=False)[0])
+
     def __missing__(self, token_id: int) -> str | bytes:
         raw = self.bytes_of(token_id)
         if not raw:

@@ -1,0 +1,55 @@
+"""Converts between text and token ids for clients that want the ids themselves."""
+
+import asyncio
+
+from commutator.pipeline.preprocess import Preprocessor
+from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import invalid
+from commutator.protocol.messages import unpack_tokens
+from commutator.protocol.openai import ChatRequest
+
+# A client may count a text that is too long for the model. This bounds the memory that the tokenizer takes for it.
+MAX_CHARACTERS = 2_000_000
+# More tokens are looked up on a thread, so that streams keep flowing.
+_INLINE_TOKENS = 8192
+
+
+class Tokenizing:
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._preprocessor = preprocessor
+        self._vocabulary = preprocessor.vocabulary
+        self._added: tuple[list[int], list[int]] | None = None
+        self.context_length = preprocessor.spec.context_length
+
+    async def encode(self, context: RequestContext, text: str, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > (most := max(MAX_CHARACTERS, self._preprocessor.max_characters)):
+            raise invalid(f"`prompt` may have at most {most:,} characters. Send it in parts.", "prompt")
+        tokens = await self._preprocessor.encode(context, text, add_special_tokens=add_special_tokens)
+        return unpack_tokens(tokens).tolist()
+
+    async def encode_chat(self, context: RequestContext, chat: ChatRequest, *, add_special_tokens: bool) -> list[int]:
+        if self._preprocessor.conversations is None:
+            raise invalid("This model has no chat template to render `messages` with. Send a `prompt`.", "messages")
+        _, prompt = await self._preprocessor.chat_prompt(context, chat)
+        before, after = await self.added_tokens(context) if add_special_tokens else ([], [])
+        return [*before, *unpack_tokens(prompt.tokens), *after]
+
+    async def added_tokens(self, context: RequestContext) -> tuple[list[int], list[int]]:
+        """Returns the special tokens that the tokenizer puts before every text, and those that it puts after."""
+        if self._added is None:
+            bare = await self.encode(context, "a", add_special_tokens=False)
+            whole = await self.encode(context, "a", add_special_tokens=True)
+            start = next((at for at in range(len(whole)) if bare and whole[at : at + len(bare)] == bare), None)
+            self._added = ([], []) if start is None else (whole[:start], whole[start + len(bare) :])
+        return self._added
+
+    async def decode(self, token_ids: list[int]) -> str:
+        size = max(self._preprocessor.spec.vocab_size, self._vocabulary.size)
+        if token_ids and max(token_ids) >= size:
+            raise invalid(f"Token ids in `tokens` must be between 0 and {size - 1}.", "tokens")
+        decode = self._vocabulary.decode
+        return await asyncio.to_thread(decode, token_ids) if len(token_ids) > _INLINE_TOKENS else decode(token_ids)
+
+    async def names(self, token_ids: list[int]) -> list[str]:
+        names = map(self._vocabulary.name_of, token_ids)
+        return await asyncio.to_thread(lambda: list(names)) if len(token_ids) > _INLINE_TOKENS else list(names)
