@@ -13,7 +13,7 @@ from commutator.engines.common.arguments import Arguments, read_options
 from commutator.engines.registry import ENGINES, FOLDER_FALLBACKS, GGUF_FALLBACKS, is_installed
 from commutator.engines.spec import DEFAULT_BLOCK_SIZE, ENGINE_KEY_VARIABLE, EngineSpec
 from commutator.engines.torch.support import USE_VLLM
-from commutator.frontend.http.options import HttpInput
+from commutator.frontend.http.options import HttpInput, parse_origin
 from commutator.launch.config import BatchInput, Input, LaunchConfig, LocalEngine, StdinInput, TextInput
 from commutator.model.source import is_gguf
 from commutator.protocol.engine import Capability
@@ -28,7 +28,7 @@ from commutator.worker.worker import Timeouts
 _URL_SCHEMES = ("http://", "https://", "grpc://")
 _HTTP_FLAGS = (
     "http_host", "http_port", "api_key", "tls_cert", "tls_key", "frontend_workers", "dynamo_metrics",
-    "ttft_ms", "itl_ms",
+    "ttft_ms", "itl_ms", "allow_origin",
 )  # fmt: skip
 _ENGINE_FLAGS = (
     "revision",
@@ -171,6 +171,7 @@ def _http_input(flags: Namespace) -> HttpInput:
         flags.frontend_workers or 1,
         bool(flags.dynamo_metrics),
         goals_of(flags),
+        tuple(map(parse_origin, flags.allow_origin or ())),
     )
 
 

@@ -117,6 +117,8 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     meaning = f"Listen on this port, or with 0 on any (default: {DEFAULT_HTTP_PORT})."
     add("--http-port", type=_port, metavar="PORT", help=meaning)
     add("--api-key", metavar="KEY", help="Require this key of clients (default: the value of COMMUTATOR_API_KEY).")
+    meaning = "Let web pages from this origin call the API, or from any with '*'. It may be repeated."
+    add("--allow-origin", action="append", metavar="ORIGIN", help=meaning)
     add("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate.")
     meaning = "Read the certificate's key from this file, if the certificate's own file lacks it."
     add("--tls-key", metavar="FILE", help=meaning)

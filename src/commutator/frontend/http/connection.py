@@ -1,7 +1,7 @@
 """Only this module reaches into uvicorn. It adds missing limits, and shortcuts past ASGI where ASGI costs most."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import httptools
@@ -60,6 +60,11 @@ class Shortcut:
 
     async def drain(self) -> None:
         await self._cycle.flow.drain()
+
+    def add_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        """Adds these to the response, whether it is whole or streamed."""
+        # The old list is shared with other requests.
+        self._cycle.default_headers = [*self._cycle.default_headers, *headers]
 
     def start_stream(self, headers: bytes) -> None:
         """Starts a 200 response, whose head leaves with the first chunk. The header lines are sent unchecked."""

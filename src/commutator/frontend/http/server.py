@@ -14,7 +14,8 @@ import uvicorn
 from commutator.frontend.http.app import App
 from commutator.frontend.http.capacity import Capacity
 from commutator.frontend.http.connection import Protocol
-from commutator.frontend.http.options import HttpInput
+from commutator.frontend.http.cors import Cors
+from commutator.frontend.http.options import ANY_ORIGIN, HttpInput
 from commutator.frontend.monitoring.monitor import Monitor
 from commutator.protocol.errors import SetupError
 from commutator.runtime.network import drop_when_stalled, is_loopback, listen
@@ -47,11 +48,13 @@ class HttpServer:
         self.url = f"http{'s' if options.tls_certificate else ''}://{join_address(*self._listener.getsockname()[:2])}"
         if not (options.api_key or inherited or is_loopback(options.host)):
             log.warning("Anyone who can reach %s can use the models. Set COMMUTATOR_API_KEY to prevent that.", self.url)
+        if ANY_ORIGIN in options.origins and not (options.api_key or inherited):
+            log.warning("Any web page can use the models. Set COMMUTATOR_API_KEY, or name each origin in place of '*'.")
 
     async def serve(self, monitor: Monitor, drain_s: float) -> None:
         """Serves until it is cancelled, and then gives the requests in flight time to finish."""
         app = App(monitor, self._options.api_key, self._options.dynamo_metrics)
-        asgi_app: Any = app
+        asgi_app: Any = Cors(app, self._options.origins) if self._options.origins else app
         protocol: Any = partial(Protocol, Capacity())
         config = uvicorn.Config(
             asgi_app,
