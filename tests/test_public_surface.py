@@ -94,7 +94,9 @@ ROUTES = [
     "POST /v1/embeddings",
     "POST /v1/messages",
     "POST /v1/messages/count_tokens",
+    "POST /v1/rerank",
     "POST /v1/responses",
+    "POST /v2/rerank",
 ]
 RECORD = {
     "version": 1,

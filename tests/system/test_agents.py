@@ -9,6 +9,7 @@ import openai
 import pytest
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 WORD = {"type": "string", "maxLength": 12}
 
 
@@ -78,3 +79,25 @@ def test_embeddings_match_sentence_transformers(start):
         client.embeddings.create(model=MINILM, input="word " * 255)
     with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
         client.completions.create(model=MINILM, prompt="a")
+
+
+def test_rerank_scores_match_sentence_transformers(start):
+    from sentence_transformers import CrossEncoder
+
+    query = "Where do cats sleep?"
+    documents = ["Taxes are due in April.", "Cats sleep in boxes 🙂", "", "cat " * 900, "A [SEP] in the text."]
+    expected = CrossEncoder(CROSS_ENCODER).predict([(query, document) for document in documents])
+    client = start("serve", CROSS_ENCODER, "--http-port", 0).client
+
+    def rerank(**body):
+        return client.post("/rerank", body={"model": CROSS_ENCODER, "query": query, **body}, cast_to=object)["results"]
+
+    results = rerank(documents=documents)
+    assert [one["index"] for one in results] == np.argsort(-expected).tolist()
+    assert np.allclose([one["relevance_score"] for one in results], np.sort(expected)[::-1], atol=1e-4)
+    (best,) = rerank(documents=[{"text": text} for text in documents], top_n=1)
+    assert best["document"] == {"text": documents[1]}
+    with pytest.raises(openai.BadRequestError, match="`documents`"):
+        rerank(documents=[])
+    with pytest.raises(openai.BadRequestError, match="/v1/rerank"):
+        client.embeddings.create(model=CROSS_ENCODER, input="a")

@@ -63,8 +63,8 @@ def _findings(spec: EngineSpec) -> Iterator[tuple[str, str]]:
     except SetupError as error:
         yield "Missing", str(error)
     card = folder.token_spec(1, 1, spec.tool_parser, spec.reasoning_parser)
-    if folder.embeds:
-        yield "Serves", "embeddings"
+    if folder.embeds or folder.reranks:
+        yield "Serves", "reranking" if folder.reranks else "embeddings"
     else:
         ends = [
             f"{token} {_quoted(folder.vocabulary.bytes_of(token).decode(errors='replace'))}"

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from commutator.component.client import Client, Instances
 from commutator.engines.python.function import TextFunctionEngine, TokenFunctionEngine, users_handler
@@ -133,7 +133,7 @@ class Endpoint:
             raise SetupError('`takes` must be "tokens" or "text", and the lengths above 0.')
         served = tuple(tasks or ())
         for values, known in (
-            (served, get_args(Task) if takes == "text" else TokenFunctionEngine.tasks),
+            (served, ("chat", "completions", "embeddings") if takes == "text" else TokenFunctionEngine.tasks),
             ([tool_call_parser], (*TOOL_PARSERS, NO_PARSER)),
             ([reasoning_parser], (*REASONING_PARSERS, NO_PARSER)),
         ):

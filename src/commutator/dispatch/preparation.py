@@ -56,7 +56,7 @@ class Preparation:
     async def run(self, request: TokenRequest, queued: QueuedRequest, *, may_split: bool) -> TokenRequest:
         """Returns the request with directions to its KV and embeddings."""
         cluster, worker, mode = self._job.cluster, self._worker, self._splits.mode
-        pool = cluster.prefill_pool_for(worker) if may_split else None
+        pool = cluster.prefill_pool_for(worker) if may_split and not request.score_prompt else None
         if worker.needs_prefill:
             mode = SplitMode.ALWAYS
             pool = await cluster.changes.until(lambda: cluster.prefill_pool_for(worker), WAIT_FOR_WORKER_S)

@@ -129,6 +129,12 @@ class ModelFolder:
         is_encoder = any(name.endswith(("BertModel", "RobertaModel", "MPNetModel", "ForMaskedLM")) for name in names)
         return is_encoder or (self.path / "modules.json").exists()
 
+    @property
+    def reranks(self) -> bool:
+        """A cross-encoder is a classifier with one output."""
+        classifies = any(name.endswith("ForSequenceClassification") for name in self.config.get("architectures") or [])
+        return classifies and len(self.config.get("id2label") or ()) == 1
+
     def context_length(self, requested: int | None) -> int:
         limit = self._context_limit()
         if requested is None:
@@ -142,7 +148,7 @@ class ModelFolder:
     def _context_limit(self) -> int | None:
         config = self._text_config
         found = [config.get(key) for key in _CONTEXT_KEYS] + [self._tokenizer_config.get("model_max_length")]
-        if self.embeds:
+        if self.embeds or self.reranks:
             # An embedding model can have more positions than the lengths that it was trained on.
             trained = self.read_json("sentence_bert_config.json").get("max_seq_length")
             found = [trained, *sorted(value for value in found if isinstance(value, int))]

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from commutator.pipeline.tokenizing import Tokenizing
 from commutator.protocol.context import RequestContext
+from commutator.protocol.errors import invalid
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest
 
 Vector: TypeAlias = "array[float]"
@@ -93,6 +94,10 @@ class Pipeline(ABC):
 
     @abstractmethod
     async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]: ...
+
+    async def rerank(self, context: RequestContext, query: str, documents: list[str]) -> list[float]:
+        """Returns each document's score."""
+        raise invalid("Reranking needs an engine that takes token ids, such as the built-in one.", "model")
 
     @abstractmethod
     async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int: ...

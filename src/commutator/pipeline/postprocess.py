@@ -8,7 +8,8 @@ from commutator.dispatch.job import Receiver
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.model.text.stops import StopFinder
 from commutator.pipeline.generation import Delta, Sink, TokenLogprob, TokenLogprobs
-from commutator.protocol.messages import Logprobs, Stopping, TokenOutput
+from commutator.protocol.errors import unsupported
+from commutator.protocol.messages import Logprobs, Stopping, TokenOutput, TokenRequest, unpack_tokens
 
 # JSON has no infinity. This is what OpenAI sends for an impossible token.
 _LOWEST_LOGPROB = -9999.0
@@ -96,3 +97,23 @@ class ChoiceDecoder(Receiver[TokenOutput]):
     def _logprob(self, token_id: int, logprob: float) -> TokenLogprob:
         raw = self._vocabulary.bytes_of(token_id)
         return TokenLogprob(raw.decode(errors="replace"), max(_LOWEST_LOGPROB, logprob), list(raw))
+
+
+class ScoringDecoder(ChoiceDecoder):
+    """Puts the log-probabilities of the prompt's tokens before those of the answer."""
+
+    def __init__(self, index: int, request: TokenRequest, vocabulary: Vocabulary, sink: Sink) -> None:
+        super().__init__(index, request.stopping, vocabulary, sink)
+        self._prompt = unpack_tokens(request.prompt)
+
+    def push(self, output: TokenOutput) -> bool:
+        if not self.token_ids:
+            if output.prompt_logprobs is None:
+                raise unsupported("echo", "this engine gives no log-probabilities for a prompt. Leave out `logprobs`")
+            first = self._logprob(self._prompt[0], 0)
+            entries = map(self._describe, self._prompt[1:], output.prompt_logprobs)
+            self._sink.put(Delta(self._index, "", logprobs=[TokenLogprobs(first.token, None, first.bytes), *entries]))
+        # Evaluations ask for one token and cut off the last entry, so a token that ends the answer needs one too.
+        if output.logprobs and output.token_ids[0] in self._ending_ids and len(self.token_ids) >= self._min_tokens:
+            self._sink.put(Delta(self._index, "", logprobs=[self._describe(output.token_ids[0], output.logprobs[0])]))
+        return super().push(output)

@@ -31,6 +31,7 @@ from commutator.protocol.openai import ChatRequest, GenerationRequest, Nvext
 _INLINE_CHARACTERS = 32_000
 # No real text has this many characters a token, so longer text is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 128
+_MAX_PAIR_CHARACTERS_PER_TOKEN = 32
 # These options of OpenAI and vLLM would change the answer, except with the values listed.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
@@ -115,6 +116,14 @@ class Preprocessor:
             # The client rendered a template itself, and the tokenizer has added another BOS.
             tokens = tokens[TOKEN_BYTES:]
         return self.check_length(tokens, param, room)
+
+    async def pairs(self, query: str, documents: list[str]) -> list[tuple[bytes, int]]:
+        if self._tokenizer is None:
+            raise invalid("This model's tokenizer is Python code, which cannot be used for reranking.", "model")
+        # Text beyond this would be cut anyway, so it is not tokenized.
+        limit = self._spec.context_length
+        query, *documents = (text[: limit * _MAX_PAIR_CHARACTERS_PER_TOKEN] for text in (query, *documents))
+        return await asyncio.to_thread(self._tokenizer.encode_pairs, query, documents, limit)
 
     def check_length(self, prompt: bytes, param: str, room: int = 1) -> bytes:
         if not prompt:

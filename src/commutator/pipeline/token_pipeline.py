@@ -14,13 +14,12 @@ from commutator.model.parsing.parser import Parser
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
 from commutator.pipeline.json_schema import enforceable
-from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder
+from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder, ScoringDecoder
 from commutator.pipeline.preprocess import Preprocessor
 from commutator.pipeline.sinks import Echoing, Parsing
 from commutator.pipeline.steps import Steps
 from commutator.pipeline.tokenizing import Tokenizing
 from commutator.protocol.context import RequestContext
-from commutator.protocol.errors import unsupported
 from commutator.protocol.messages import TOKEN_BYTES, Stopping, TokenOutput, TokenRequest, unpack_tokens
 from commutator.protocol.openai import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from commutator.runtime.tasks import all_of
@@ -81,8 +80,6 @@ class TokenPipeline(Pipeline):
         return len(prompt.tokens) // TOKEN_BYTES
 
     async def complete(self, context: RequestContext, request: CompletionRequest) -> Generation:
-        if request.echo and request.logprob_alternatives is not None:
-            raise unsupported("echo", "engines give no log-probabilities for a prompt. Leave out `logprobs`")
         preprocessor, choices = self._preprocessor, []
         for number, given in enumerate(request.prompts()):
             prompt = await preprocessor.plain_prompt(context, given, "prompt")
@@ -90,6 +87,8 @@ class TokenPipeline(Pipeline):
                 f"{context.id}-{number}", request, prompt, _enforced(context, request, request.output_schema)
             )
             wrap = self._echo(given) if request.echo else None
+            if request.echo and request.logprob_alternatives is not None:
+                requests = [replace(one, score_prompt=True) for one in requests]
             choices += [_PlannedChoice(one, preprocessor.vocabulary, wrap) for one in requests]
         return self._generation(context, choices, request.n)
 
@@ -99,20 +98,27 @@ class TokenPipeline(Pipeline):
         return lambda sink: Echoing(sink, text)
 
     async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]:
-        places = asyncio.Semaphore(_CONCURRENT_INPUTS)
         prompts = []
         for given in request.inputs():
             prompts.append(await self._preprocessor.plain_prompt(context, given, "input", room=0))
             await asyncio.sleep(0)
-        context.prompt_tokens = sum(map(len, prompts)) // TOKEN_BYTES
+        return await self._vectors(context, [(prompt, 0) for prompt in prompts])
 
-        async def embed(number: int, prompt: bytes) -> Vector:
+    async def rerank(self, context: RequestContext, query: str, documents: list[str]) -> list[float]:
+        return [score for (score,) in await self._vectors(context, await self._preprocessor.pairs(query, documents))]
+
+    async def _vectors(self, context: RequestContext, inputs: list[tuple[bytes, int]]) -> list[Vector]:
+        """Each input is a prompt, and the start of its second segment."""
+        places = asyncio.Semaphore(_CONCURRENT_INPUTS)
+        context.prompt_tokens = sum(len(prompt) for prompt, _ in inputs) // TOKEN_BYTES
+
+        async def compute(number: int, prompt: bytes, second: int) -> Vector:
             async with places:
-                sent = TokenRequest(f"{context.id}-{number}", prompt, Stopping(max_tokens=1))
+                sent = TokenRequest(f"{context.id}-{number}", prompt, Stopping(max_tokens=1), second_segment=second)
                 await self._dispatcher.generate(context, sent, receiver := LastOutput(OUTPUTS))
             return array("f", receiver.output().embedding or b"")
 
-        return await all_of(embed(*numbered) for numbered in enumerate(prompts))
+        return await all_of(compute(number, *given) for number, given in enumerate(inputs))
 
     def _generation(
         self, context: RequestContext, choices: list[_PlannedChoice], each_prompt: int | None
@@ -156,6 +162,8 @@ def _enforced(context: RequestContext, request: GenerationRequest, schema: str |
 
 def _decoder(index: int, choice: _PlannedChoice, sink: Sink) -> ChoiceDecoder:
     sink = choice.wrap(sink) if choice.wrap else sink
+    if choice.request.score_prompt:
+        return ScoringDecoder(index, choice.request, choice.vocabulary, sink)
     decoder = ChoiceDecoder(index, choice.request.stopping, choice.vocabulary, sink)
     if choice.wrap and isinstance(sink, Parsing):
         sink.decoder = decoder

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 TokenIds: TypeAlias = "array[int]"
 FinishReason: TypeAlias = Literal["stop", "length"]
 
-Task: TypeAlias = Literal["chat", "completions", "embeddings"]
+Task: TypeAlias = Literal["chat", "completions", "embeddings", "rerank"]
 MediaKind: TypeAlias = Literal["image", "audio"]
 Role: TypeAlias = Literal["aggregated", "prefill", "decode", "encode"]
 
@@ -160,6 +160,10 @@ class TokenRequest(Struct, frozen=True, omit_defaults=True):
     # This asks for a handoff in place of an answer. It holds until the stream is closed, or for HOLD_S.
     prefill_only: bool = False
     handoff: Handoff | None = None
+    # In a pair for reranking, the document's token type starts here. It is zero if the tokenizer has no types.
+    second_segment: int = 0
+    # This asks for the log-probabilities of the prompt's tokens too. An engine that cannot give them ignores it.
+    score_prompt: bool = False
     reservation: Reservation | None = field(default=None, name="booking")
 
     @property
@@ -197,6 +201,8 @@ class TokenOutput(Struct, omit_defaults=True, gc=False):
     handoff: Handoff | None = None
     # The output with `cached_tokens` also says how many prompt tokens' KV came from a prefill worker.
     received_tokens: int = 0
+    # With `score_prompt`, the first output has an entry for each token of the prompt but its first.
+    prompt_logprobs: list[Logprobs] | None = None
 
 
 class TokenizeRequest(Struct):

@@ -9,7 +9,12 @@ from msgspec import Meta, Struct
 
 from commutator.protocol.errors import invalid, unsupported
 
-ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions", "embeddings": "/v1/embeddings"}
+ROUTES = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "embeddings": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
 MEDIA_PARTS = {"image_url": "image", "audio_url": "audio", "input_audio": "audio"}
 MAX_CHOICES = 128
 MAX_INPUTS = 2048

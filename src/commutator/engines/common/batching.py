@@ -8,6 +8,8 @@ from collections.abc import AsyncGenerator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from commutator.engines.common import handoff
 from commutator.engines.spec import EngineArguments, EngineSpec, positive_int
 from commutator.protocol.channel import Channel
@@ -53,6 +55,8 @@ class EngineJob(Sequence):
     # A finished prefill keeps these blocks for a decode worker to read.
     pinned: list[int] = field(default_factory=list)
     predictor: Predictor = field(default_factory=Predictor)
+    # The runner fills this in for a request that wants its prompt scored.
+    prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
 
     @property
     def generated_count(self) -> int:
@@ -134,6 +138,10 @@ class BatchingEngine(TokenEngine):
                 embeddings=request.embeddings,
                 prefill_only=True,
             )
+        if request.score_prompt:
+            # Every position of the prompt must be computed here, so none may come from a cache or a prefill worker.
+            fresh = replace(request, salt=secrets.token_hex(), handoff=None)
+            request = replace(request, score_prompt=False) if request.generated else fresh
         job = self._make_job(request)
         await self.runner.prepare(job)
         if self._death:
@@ -280,6 +288,8 @@ class BatchingEngine(TokenEngine):
             job.answered = True
             output.cached_tokens = min(job.cached_tokens or 0, request.prompt_length)
             output.received_tokens = job.received_tokens
+            if request.score_prompt and len(job.prompt_logprobs) == request.prompt_length - 1:
+                output.prompt_logprobs = [job.prompt_logprobs[place] for place in range(request.prompt_length - 1)]
         if request.prefill_only and job in self._jobs:
             job.pinned = self.scheduler.pin(job)
         if not job.outputs.put(output) or reason:

@@ -1,6 +1,6 @@
 """Describes what one forward pass is asked to compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -29,6 +29,8 @@ class SequenceInput:
     embeddings: Sequence[tuple[int, Tensor]] = ()
     # The sequence is long enough for longrope's second set of frequencies.
     long: bool = False
+    # If set, this is given the logits after every token, some rows at a time, with the position of the first.
+    read_logits: Callable[[int, Tensor], None] | None = None
 
 
 def place_embeddings(inputs: Tensor, pieces: list[SequenceInput]) -> None:

@@ -1,6 +1,7 @@
 """Runs embedding models, with the pooling that their sentence-transformers files describe."""
 
 import asyncio
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -28,37 +29,38 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
 _OLDER_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 
 
-class EmbeddingEngine(TokenEngine):
-    tasks = ("embeddings",)
+class EncoderEngine(TokenEngine):
+    """Runs a model that reads each input once and gives a vector for it."""
 
-    def __init__(self, spec: EngineSpec, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, spec: EngineSpec, device: torch.device, dtype: torch.dtype, auto_class: Any) -> None:
         self._device = device
-        self._heads = _heads(spec.folder)
         try:
-            model: Any = AutoModel.from_pretrained(
-                spec.folder.path, dtype=dtype, trust_remote_code=spec.trust_remote_code
-            )
+            model = auto_class.from_pretrained(spec.folder.path, dtype=dtype, trust_remote_code=spec.trust_remote_code)
         except Exception as error:
             raise SetupError(f"Cannot load the weights in {spec.folder.path}: {error}") from error
-        self._model = (model.get_encoder() if model.config.is_encoder_decoder else model).to(device).eval()
+        self.model: Any = model.to(device).eval()
         self.limits = EngineLimits(spec.folder.context_length(spec.context_length), max_requests=_MAX_REQUESTS)
-        self._waiting: list[tuple[list[int], asyncio.Future[bytes]]] = []
+        self._waiting: list[tuple[TokenRequest, asyncio.Future[bytes]]] = []
         self._arrived = asyncio.Event()
+
+    @abstractmethod
+    def compute(self, requests: list[TokenRequest], token_ids: Tensor, mask: Tensor) -> list[Tensor]:
+        """Takes a batch that is padded on the right, and returns a float32 vector for each request."""
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         vector: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._waiting.append((unpack_tokens(request.prompt).tolist(), vector))
+        self._waiting.append((request, vector))
         self._arrived.set()
         yield TokenOutput([], "stop", embedding=await vector)
 
     async def run(self, kv: KvSink) -> None:
         while await self._arrived.wait():
             self._arrived.clear()
-            waiting, self._waiting = sorted(self._waiting, key=lambda entry: -len(entry[0])), []
+            waiting, self._waiting = sorted(self._waiting, key=lambda entry: -entry[0].prompt_length), []
             # Texts of like length go together, so that little of a batch is padding.
             while waiting := [entry for entry in waiting if not entry[1].done()]:
-                batch = waiting[: max(1, _BATCH_TOKENS // len(waiting[0][0]))]
-                vectors = await asyncio.to_thread(self._embed, [tokens for tokens, _ in batch])
+                batch = waiting[: max(1, _BATCH_TOKENS // waiting[0][0].prompt_length)]
+                vectors = await asyncio.to_thread(self._run_batch, [request for request, _ in batch])
                 # This tells routers that there is no cache.
                 kv.update([], [])
                 for (_, future), vector in zip(batch, vectors, strict=True):
@@ -66,17 +68,31 @@ class EmbeddingEngine(TokenEngine):
                         future.set_result(vector)
 
     @torch.inference_mode()
-    def _embed(self, texts: list[list[int]]) -> list[bytes]:
+    def _run_batch(self, requests: list[TokenRequest]) -> list[bytes]:
+        texts = [unpack_tokens(request.prompt).tolist() for request in requests]
         width = len(texts[0])
-        padding = self._model.config.pad_token_id or 0
+        padding = self.model.config.pad_token_id or 0
         token_ids = torch.tensor([text + [padding] * (width - len(text)) for text in texts], device=self._device)
         mask = torch.tensor([[1] * len(text) + [0] * (width - len(text)) for text in texts], device=self._device)
+        return [vector.cpu().numpy().tobytes() for vector in self.compute(requests, token_ids, mask)]
+
+
+class EmbeddingEngine(EncoderEngine):
+    tasks = ("embeddings",)
+
+    def __init__(self, spec: EngineSpec, device: torch.device, dtype: torch.dtype) -> None:
+        self._heads = _heads(spec.folder)
+        super().__init__(spec, device, dtype, AutoModel)
+        if self.model.config.is_encoder_decoder:
+            self.model = self.model.get_encoder()
+
+    def compute(self, requests: list[TokenRequest], token_ids: Tensor, mask: Tensor) -> list[Tensor]:
         vectors = []
-        for text, states in zip(texts, self._model(token_ids, attention_mask=mask).last_hidden_state, strict=True):
-            vector = states[: len(text)].float().cpu()
+        for request, states in zip(requests, self.model(token_ids, attention_mask=mask).last_hidden_state, strict=True):
+            vector = states[: request.prompt_length].float().cpu()
             for head in self._heads:
                 vector = head(vector)
-            vectors.append(vector.numpy().tobytes())
+            vectors.append(vector)
         return vectors
 
 

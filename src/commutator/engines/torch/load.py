@@ -25,6 +25,7 @@ from commutator.engines.torch.kernels.interface import Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture
 from commutator.engines.torch.memory import MemoryPlan, host_memory_bytes
 from commutator.engines.torch.model import Model
+from commutator.engines.torch.rerank import RerankEngine
 from commutator.engines.torch.runner import TorchRunner
 from commutator.engines.torch.support import parse_options, wraps_a_language_model
 from commutator.engines.torch.weights import INT8, Checkpoint, Format, Quantization, Stored
@@ -44,6 +45,8 @@ def load(spec: EngineSpec) -> TokenEngine:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     device = choose_device(options.device)
+    if spec.folder.reranks:
+        return RerankEngine(spec, device, choose_dtype(spec.dtype, None, device))
     if spec.folder.embeds:
         return EmbeddingEngine(spec, device, choose_dtype(spec.dtype, None, device))
     step_tokens = options.max_step_tokens or _STEP_TOKENS[device.type]

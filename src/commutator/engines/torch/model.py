@@ -8,7 +8,7 @@ from torch import Tensor
 
 from commutator.engines.torch.batch import SequenceInput, place_embeddings
 from commutator.engines.torch.devices import to_device
-from commutator.engines.torch.kernels.interface import Kernels, StepLimits
+from commutator.engines.torch.kernels.interface import LOGIT_ROWS_AT_ONCE, Kernels, StepLimits
 from commutator.engines.torch.layers import Architecture, Attention, FeedForward
 
 
@@ -25,7 +25,7 @@ class Model:
     @torch.inference_mode()
     def forward(self, pieces: list[SequenceInput], carried: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """Returns the logits that the inputs want. `carried` names rows whose tokens are still on the device."""
-        model, kernels = self.architecture, self.kernels
+        kernels = self.kernels
         token_ids = [token for piece in pieces for token in piece.token_ids]
         positions = [at for piece in pieces for at in range(piece.span.start, piece.span.end)]
         long = [piece.long for piece in pieces for _ in piece.token_ids]
@@ -34,10 +34,19 @@ class Model:
             ids[carried[0]] = carried[1]
         hidden = self._inputs(ids, places, pieces)
         hidden = self._run_layers(hidden, self._angles(places, frequency_sets), [piece.span for piece in pieces])
-        ends = accumulate(len(piece.token_ids) for piece in pieces)
+        ends = list(accumulate(len(piece.token_ids) for piece in pieces))
+        for end, piece in zip(ends, pieces, strict=True):
+            if piece.read_logits:
+                # All of a prompt's logits at once would not fit in the memory that was planned.
+                for number, rows in enumerate(hidden[end - len(piece.token_ids) : end].split(LOGIT_ROWS_AT_ONCE)):
+                    piece.read_logits(piece.span.start + number * LOGIT_ROWS_AT_ONCE, self._logits(rows))
         wanted = [row for end, piece in zip(ends, pieces, strict=True) for row in range(end - piece.logits, end)]
         if len(wanted) < len(token_ids):
             hidden = hidden[to_device(torch.tensor(wanted, dtype=torch.long), kernels.device)]
+        return self._logits(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        model, kernels = self.architecture, self.kernels
         if model.projections:
             hidden = kernels.linear(hidden, model.projections[1])
         logits = kernels.linear(hidden, model.head)

@@ -7,6 +7,7 @@ only to the device, and is carried over there.
 import asyncio
 from collections.abc import Awaitable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -18,6 +19,7 @@ from commutator.engines.torch.grammar import Grammars
 from commutator.engines.torch.media import read_embeddings
 from commutator.engines.torch.model import Model
 from commutator.engines.torch.sampler import Choices, Row, choose, needs_its_past
+from commutator.engines.torch.scoring import score_prompt
 from commutator.scheduling.scheduler import Step
 
 
@@ -64,7 +66,9 @@ class TorchRunner:
                 targets.append(end - 1)
                 sources.append(self._rows[job])
             wanted = chunk.samples + len(draft)
-            pieces.append(SequenceInput(span, token_ids, wanted, job.embeddings, chunk.long))
+            scores = job.request.score_prompt and chunk.start < job.request.prompt_length
+            read_logits = partial(score_prompt, job) if scores else None
+            pieces.append(SequenceInput(span, token_ids, wanted, job.embeddings, chunk.long, read_logits))
             rows += [Row(job, chunk.end + number, draft[:number]) for number in range(wanted)]
         self._rows = {row.job: number for number, row in enumerate(rows)}
         kernels, loop = self.model.kernels, asyncio.get_running_loop()

@@ -66,7 +66,7 @@ def wraps_a_language_model(folder: ModelFolder) -> bool:
 
 
 def refusal(folder: ModelFolder) -> str | None:
-    if folder.embeds:
+    if folder.embeds or folder.reranks:
         return None
     config = folder.config
     if wraps_a_language_model(folder):

@@ -136,7 +136,10 @@ class CompletionReply(_ChoicesReply):
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{top.token: top.logprob for top in (*entry.top_logprobs, entry)} for entry in entries],
+            "top_logprobs": [
+                None if entry.logprob is None else {top.token: top.logprob for top in (*entry.top_logprobs, entry)}
+                for entry in entries
+            ],
             "text_offset": offsets,
         }
 

@@ -30,6 +30,7 @@ class Tokenizer:
         self._reference.no_padding()
         self.vocabulary = Vocabulary(self._reference)
         self._definition = definition
+        self._for_pairs: tokenizers.Tokenizer | None = None
         self._encode: Callable[[str, bool], bytes] = self._encode_by_reference
         markers = safe_markers(list(self._reference.get_added_tokens_decoder().values()), template)
         self._turns = TokenizerCache(markers, lambda text: self._encode(text, False))
@@ -43,6 +44,16 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
         return self._encode(text, True) if add_special_tokens else self._turns.encode(text, salt)
+
+    def encode_pairs(self, first: str, seconds: list[str], max_tokens: int) -> list[tuple[bytes, int]]:
+        """Returns each pair's ids, and where its second token type starts. The longer text is cut to make it fit."""
+        if self._for_pairs is None:
+            # Truncation is a setting of the whole tokenizer, so pairs get a copy.
+            copy = tokenizers.Tokenizer.from_str(self._reference.to_str())
+            copy.enable_truncation(max_tokens)
+            self._for_pairs = copy
+        encodings = self._for_pairs.encode_batch_fast([(first, second) for second in seconds])
+        return [(pack_tokens(one.ids), one.type_ids.index(1) if 1 in one.type_ids else 0) for one in encodings]
 
     def _encode_by_reference(self, text: str, add_special_tokens: bool) -> bytes:
         # The batch form releases the GIL, and skips the offsets.

@@ -79,7 +79,7 @@ function draw(status) {
   byId("plots").replaceChildren(...PLOTS.map(drawPlot));
   byId("models").replaceChildren(...orElse(status.models.flatMap(drawModel), "No worker is running."));
   byId("decisions").replaceChildren(...orElse(status.decisions.map(drawDecision), "No request has come yet."));
-  const names = status.models.filter((model) => model.tasks.some((task) => task !== "embeddings")).map((model) => model.name);
+  const names = status.models.filter((model) => model.tasks.some((task) => task === "chat" || task === "completions")).map((model) => model.name);
   const select = byId("model");
   if (names.length && JSON.stringify(names) !== JSON.stringify([...select.options].map((option) => option.value))) {
     select.replaceChildren(...names.map((name) => new Option(name, name, false, name === select.value)));
