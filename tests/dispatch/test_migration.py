@@ -3,10 +3,12 @@ import asyncio
 import openai
 import pytest
 
+from commutator.dispatch.dispatcher import Dispatcher
 from commutator.engines.python.function import TextFunctionEngine
+from commutator.frontend.formats.api import new_context
 from commutator.protocol.engine import TextEngine
 from commutator.protocol.errors import LOST, Fault, RequestError
-from commutator.protocol.messages import TokenOutput, unpack_tokens
+from commutator.protocol.messages import TokenizeRequest, TokenOutput, unpack_tokens
 from commutator.worker.worker import Timeouts
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.models import write_tiny_folder
@@ -183,3 +185,13 @@ async def test_a_client_can_leave_while_no_worker_has_its_request(stack, tiny, p
         await stack.add_worker(spec)
     assert (await stack.chat(max_tokens=1)).usage.completion_tokens == 1
     await until(lambda: [load.requests for load in router.loads.values()] == [0])
+
+
+async def test_tokenizing_does_not_wait_when_only_workers_with_another_tokenizer_remain(stack, tiny, tmp_path):
+    worker = await stack.add_worker(spec_for("test", tiny), ScriptedEngine(b"a"))
+    dispatcher = Dispatcher(stack.catalog.dispatch, stack.catalog.models["m"][0])
+    await stack.add_worker(spec_for("test", write_tiny_folder(tmp_path, special=["<new>"])), ScriptedEngine(b"b"))
+    worker.cancel()
+    await until(lambda: stack.catalog.workers_of("m") == 1)
+    with pytest.raises(RequestError, match="Send it again"):
+        await dispatcher.tokenize(new_context(), TokenizeRequest("a", add_special_tokens=False))

@@ -15,6 +15,7 @@ from commutator.model.source import ModelSource
 from commutator.model.text.tokenizer import PROBES
 from commutator.protocol.errors import SetupError
 from commutator.protocol.messages import unpack_tokens
+from tests.model.test_real_templates import TEMPLATES
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.models import TEMPLATE, write_tiny_folder
 
@@ -141,6 +142,15 @@ LIKE_GRANITE = (
 def findings_of_check(capsys, model):
     assert check([str(model)]) == 0
     return {line[:18].strip(): line[18:] for line in capsys.readouterr().out.splitlines()}
+
+
+def test_check_proves_the_round_trip_and_says_when_a_chosen_parser_fails_it(capsys, tmp_path):
+    folder = write_tiny_folder(tmp_path, template=TEMPLATES["gemma4_v10"])
+    found = findings_of_check(capsys, folder)
+    assert found["Reasoning"] == "in a format derived from the template"
+    assert found["Tool calls"] == f"{found['Reasoning']}. The calls that the template writes are read back whole"
+    check([str(folder), "--tool-call-parser", "hermes"])
+    assert "hermes does not read the calls" in capsys.readouterr().out
 
 
 def test_check_shows_what_it_found_and_what_is_missing(capsys, tmp_path):

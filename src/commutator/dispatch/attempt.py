@@ -13,7 +13,16 @@ from msgspec.structs import replace
 from commutator.cluster.cluster import Cluster
 from commutator.cluster.pool import Pool
 from commutator.dispatch.encoding import Attachment
-from commutator.dispatch.job import WAIT_FOR_WORKER_S, FailedAttempt, History, Job, Outcome, Receiver, no_worker
+from commutator.dispatch.job import (
+    WAIT_FOR_WORKER_S,
+    FailedAttempt,
+    History,
+    Job,
+    Outcome,
+    Receiver,
+    no_worker,
+    only_other_workers,
+)
 from commutator.dispatch.preparation import Preparation, SplitState, StepFailed
 from commutator.protocol.context import MAX_QUEUE_S, Decision
 from commutator.protocol.errors import Fault, RequestError
@@ -118,10 +127,7 @@ class Generate(Job):
             others = [pool for pool in self.cluster.pools_of(self.pool.card.name) if pool is not self.pool]
             able = [self.pool, *filter(self._can_move_to, others)]
             if others and not any(pool.size for pool in able):
-                raise no_worker(
-                    "The workers that this request was prepared for are gone. Those that remain differ in "
-                    "weights, tokenizer or context length, so they cannot continue it. Send it again."
-                )
+                raise only_other_workers()
             return next((pool for pool in able if pool.size >= count), None)
 
         if pool := await self.cluster.changes.until(usable, WAIT_FOR_WORKER_S):

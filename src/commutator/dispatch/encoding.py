@@ -8,7 +8,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from commutator.cluster.pool import Member
-from commutator.dispatch.job import WAIT_FOR_WORKER_S, FailedAttempt, History, Job, no_worker
+from commutator.dispatch.job import WAIT_FOR_WORKER_S, FailedAttempt, History, Job, no_worker, only_other_workers
 from commutator.model.card import WorkerDetails
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.messages import ENCODE, TOKENIZE, Encoded, EncodeRequest, TokenizeRequest
@@ -36,8 +36,11 @@ class Tokenize(Job):
 
     async def attempt(self, history: History) -> FailedAttempt | None:
         def able() -> list[Member]:
-            pools = [pool for pool in self.cluster.pools_of(self.pool.card.name) if pool.same_token_ids(self.pool)]
-            return [member for pool in pools for member in pool.connected.values()]
+            pools = self.cluster.pools_of(self.pool.card.name)
+            members = [one for pool in pools if pool.same_token_ids(self.pool) for one in pool.connected.values()]
+            if pools and not members:
+                raise only_other_workers()
+            return members
 
         if not (members := await self.cluster.changes.until(able, WAIT_FOR_WORKER_S)):
             raise no_worker(f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again.")

@@ -129,3 +129,11 @@ class LastOutput(Receiver[T]):
 
 def no_worker(message: str) -> RequestError:
     return RequestError(Fault.UNAVAILABLE, message, code="no_worker")
+
+
+def only_other_workers() -> RequestError:
+    """Waiting would only stall a request that the remaining workers can answer once it is sent again."""
+    return no_worker(
+        "The workers that this request was prepared for are gone. Those that remain differ in "
+        "weights, tokenizer or context length, so they cannot continue it. Send it again."
+    )
