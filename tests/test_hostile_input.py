@@ -62,7 +62,14 @@ BODIES = {
         "nvext": {"ignore_eos": False},
     },
     "/v1/completions": {**OPTIONS, **SAMPLING, "prompt": [[1, 2], [3]], "echo": True, "stop_token_ids": [5]},
-    "/v1/embeddings": {"model": "e", "input": ["a", "b"], "dimensions": 1, "encoding_format": "base64"},
+    "/v1/embeddings": {
+        "model": "e",
+        "input": ["abc", [1, 2, 3]],
+        "dimensions": 1,
+        "encoding_format": "base64",
+        "truncate_prompt_tokens": 2,
+        "truncation_side": "left",
+    },
     "/tokenize": {"model": "m", "prompt": "a", "add_special_tokens": True, "return_token_strs": True},
     "/detokenize": {"model": "m", "tokens": [1, 256]},
     "/v1/responses": {

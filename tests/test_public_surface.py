@@ -64,11 +64,12 @@ API = [
 FLAGS = {
     "run": (
         "--advertise-host --allow-media --allow-origin --api-key --chat-template --context-length "
-        "--disaggregation-mode --discovery --drain-timeout --dtype --dynamo-metrics --encode-workers --extra-engine-args "
-        "--frontend-workers --gpus-per-worker --http-host --http-port --insecure-no-secret --itl-ms "
-        "--kv-cache-block-size --migration-limit --model-name --model-path --namespace --output --prefill-workers "
-        "--reasoning-parser --resume --revision --router-mode --split --status-port --stuck-timeout --tls-cert "
-        "--tls-key --tool-call-parser --trust-remote-code --ttft-ms --worker-host --worker-port --workers"
+        "--disaggregation-mode --discovery --drain-timeout --dtype --dynamo-metrics --encode-workers "
+        "--extra-engine-args --frontend-workers --gpus-per-worker --http-host --http-port --insecure-no-secret "
+        "--itl-ms --kv-cache-block-size --migration-limit --model-name --model-path --namespace --output "
+        "--prefill-workers --reasoning-parser --resume --revision --router-mode --split --status-port "
+        "--stuck-timeout --tls-cert --tls-key --tool-call-parser --trust-remote-code --ttft-ms --worker-host "
+        "--worker-port --workers"
     ),
     "status": "--discovery --json --namespace --watch",
     "check": "--chat-template --reasoning-parser --revision --tool-call-parser --trust-remote-code",

@@ -77,6 +77,9 @@ def test_embeddings_match_sentence_transformers(start):
     assert short.usage.prompt_tokens == 6
     with pytest.raises(openai.BadRequestError, match="256 tokens"):
         client.embeddings.create(model=MINILM, input="word " * 255)
+    long = [" ".join(f"sentence {number}." for number in range(count)) for count in (2, 200, 5000)]
+    cut = client.embeddings.create(model=MINILM, input=long, extra_body={"truncate_prompt_tokens": -1})
+    assert np.abs([item.embedding for item in cut.data] - SentenceTransformer(MINILM).encode(long)).max() < 1e-5
     with pytest.raises(openai.BadRequestError, match="/v1/embeddings"):
         client.completions.create(model=MINILM, prompt="a")
 

@@ -104,18 +104,20 @@ class Preprocessor:
             )
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, salt=salt)
 
-    async def plain_prompt(
-        self, context: RequestContext, prompt: str | list[int], param: str, *, room: int = 1
-    ) -> bytes:
+    async def plain_prompt(self, context: RequestContext, prompt: str | list[int], param: str) -> bytes:
         """Tokenizes a prompt that no template has touched."""
         if not isinstance(prompt, str):
-            return self.check_length(pack_tokens(self._check_ids(prompt, param)), param, room)
+            return self.check_length(pack_tokens(self._check_ids(prompt, param)), param)
+        return self.check_length(await self.plain_tokens(context, prompt, param), param)
+
+    async def plain_tokens(self, context: RequestContext, prompt: str, param: str) -> bytes:
+        """Tokenizes a text with its special tokens, which may turn out to be more than the context holds."""
         tokens = await self.tokenize(context, prompt, param, add_special_tokens=True)
         first, second = tokens[:TOKEN_BYTES], tokens[TOKEN_BYTES : 2 * TOKEN_BYTES]
         if self._bos and first == second and prompt.startswith(self._bos) and not prompt.startswith(self._bos * 2):
             # The client rendered a template itself, and the tokenizer has added another BOS.
             tokens = tokens[TOKEN_BYTES:]
-        return self.check_length(tokens, param, room)
+        return tokens
 
     async def pairs(self, query: str, documents: list[str]) -> list[tuple[bytes, int]]:
         if self._tokenizer is None:

@@ -12,6 +12,7 @@ from commutator.dispatch.encoding import Attachment
 from commutator.dispatch.job import LastOutput
 from commutator.model.parsing.parser import Parser
 from commutator.model.text.detokenizer import Detokenizer, Vocabulary
+from commutator.pipeline.embedding_inputs import EmbeddingInputs
 from commutator.pipeline.generation import Generation, Pipeline, Sink, Usage, Vector
 from commutator.pipeline.json_schema import enforceable
 from commutator.pipeline.postprocess import OUTPUTS, ChoiceDecoder, ScoringDecoder
@@ -42,6 +43,7 @@ class TokenPipeline(Pipeline):
         self._dispatcher = dispatcher
         self.can_chat = preprocessor.conversations is not None
         self.tokenizing = Tokenizing(preprocessor)
+        self._embedding_inputs = EmbeddingInputs(preprocessor, self.tokenizing)
 
     async def speed_up(self) -> None:
         await self._preprocessor.speed_up()
@@ -98,10 +100,7 @@ class TokenPipeline(Pipeline):
         return lambda sink: Echoing(sink, text)
 
     async def embed(self, context: RequestContext, request: EmbeddingRequest) -> list[Vector]:
-        prompts = []
-        for given in request.inputs():
-            prompts.append(await self._preprocessor.plain_prompt(context, given, "input", room=0))
-            await asyncio.sleep(0)
+        prompts = await self._embedding_inputs.prompts(context, request)
         return await self._vectors(context, [(prompt, 0) for prompt in prompts])
 
     async def rerank(self, context: RequestContext, query: str, documents: list[str]) -> list[float]:

@@ -39,6 +39,8 @@ class RequestContext(Struct, eq=False):
     adapter: str = ""
     traceparent: str = ""
     streamed: bool = False
+    # This says why the answer may not be what the client meant. It goes into a header, so it never holds their text.
+    warning: str = ""
     # The client offered these tools, which only their vendor can run, so the model was not told of them.
     ignored_tools: Sequence[str] = ()
     # These keywords of the request's JSON Schema are not enforced.

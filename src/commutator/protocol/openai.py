@@ -241,6 +241,9 @@ class EmbeddingRequest(Request, kw_only=True):
     input: _Prompts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: _Positive | None = None
+    # With -1, an input is cut to the model's context length.
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
     def inputs(self) -> list[str | list[int]]:
         inputs = _split(self.input, "input")

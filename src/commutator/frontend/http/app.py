@@ -79,6 +79,8 @@ class Exchange:
             headers += ((b"x-commutator-ignored-tools", _listed(context.ignored_tools)),)
         if context.ignored_keywords:
             headers += ((b"x-commutator-ignored-schema-keywords", _listed(context.ignored_keywords)),)
+        if context.warning:
+            headers += ((b"x-commutator-warning", context.warning.encode()),)
         return headers
 
     async def fail(self, error: RequestError, allowed: str) -> None:
