@@ -39,7 +39,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # The check is slow and depends only on the type, and templates ask for `loop.first` at every message.
         if (key := (type(obj), attr)) in _SAFE_ATTRIBUTES:
             return True
-        # Kimi's templates keep a queue of call ids in a list. Any list that a template sees is one request's own.
+        # Kimi's templates keep a queue of call ids in a list. transformers' own sandbox refuses them.
         if safe := key in ((list, "append"), (list, "pop")) or super().is_safe_attribute(obj, attr, value):
             _SAFE_ATTRIBUTES.add(key)
         return safe

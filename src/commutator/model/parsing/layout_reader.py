@@ -80,7 +80,8 @@ class LayoutReader:
 
     def _value(self, slot: Slot) -> Steps[Step | None]:
         reader, arguments, quote = self._reader, self._arguments, self._layout.quote
-        assert arguments is not None
+        if arguments is None:
+            return None
         reader.recording = None
         if quote and not slot.strings:
             # A list holds the same commas that separate arguments.
