@@ -47,11 +47,11 @@ def after_a_call(*content, **fields):
 
 
 def from_messages(messages=HELLO, **body):
-    return MessagesRequest.parse({"messages": messages, **body}).as_chat().body
+    return MessagesRequest.parse({"messages": messages, **body}).as_chat(can_see=True).body
 
 
 def from_responses(items=HELLO, **body):
-    return ResponsesRequest.parse({"input": items, **body}).as_chat(Toolbox(body.get("tools", []))).body
+    return ResponsesRequest.parse({"input": items, **body}).as_chat(Toolbox(body.get("tools", [])), can_see=True).body
 
 
 def listed(chat):
@@ -93,7 +93,7 @@ def test_a_result_keeps_its_images_and_its_error():
         ({"type": "document", "source": {"type": "content", "content": [text("words")]}}, "words"),
         (PDF, "[A document (application/pdf) is left out"),
         ({"type": "image", "source": {"type": "file", "file_id": "f"}}, "[An uploaded image is left out"),
-        ({"type": "search_result", "title": "T", "source": "S", "content": [text("words")]}, "T\nS\nwords"),
+        ({"type": "search_result", "title": "T", "source": "S", "content": [text("words")]}, "T\nS\n\nwords"),
         ({"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}}, '{"query": "q"}'),
         ({"type": "web_search_tool_result", "content": [{"title": "T", "encrypted_content": "AAAA"}]}, '"T"'),
         ({"type": "web_fetch_tool_result", "content": {"url": "U", "content": PDF}}, '"U"'),
@@ -121,6 +121,18 @@ async def test_a_session_goes_on_after_an_image_and_keeps_its_prefix(stack, spea
     before = engine.prompt.rpartition("<think>")[0]
     await post(stack, "messages", messages=[*HELLO, reminder, *after_a_call(IMAGE)[1:], reminder], **ask)
     assert engine.prompt.startswith(before)
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "image"),
+    [("messages", "messages", IMAGE), ("responses", "input", {"type": "input_image", "image_url": "data:,AAAA"})],
+)
+async def test_an_attached_image_is_refused_only_before_the_first_answer(stack, speak, path, field, image):
+    engine = await speak("ok")
+    attached = {"role": "user", "content": [image]}
+    assert (await stack.http.post(f"/v1/{path}", json={field: [attached]})).status_code == 400
+    await post(stack, path, **{field: [*HELLO, {"role": "assistant", "content": "ok"}, attached]})
+    assert "An image is left out" in engine.prompt
 
 
 async def test_an_effort_gives_the_same_prompt_in_every_api(stack, speak):

@@ -30,7 +30,7 @@ async def test_messages_streamed_or_not_and_sent_back_with_results(stack, speak)
     async with stack.anthropic.messages.stream(**ASK, tools=THEIR_TOOLS, system="Rules.") as stream:
         streamed = await stream.get_final_message()
     assert blocks(whole) == blocks(streamed) == [
-        {"type": "thinking", "thinking": "hm", "signature": ""},
+        {"type": "thinking", "thinking": "hm", "signature": "unsigned"},
         {"type": "text", "text": "Looking."},
         {"type": "tool_use", "name": "weather", "input": {"city": "é"}},
         {"type": "tool_use", "name": "weather", "input": {"city": "b"}},

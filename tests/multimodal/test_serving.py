@@ -90,6 +90,10 @@ async def test_low_detail_is_one_tile_and_other_apis_take_images(stack, seeing):
     messages = [{"role": "user", "content": [{"type": "image", "source": source}, {"type": "text", "text": "Hi"}]}]
     counted = await stack.anthropic.messages.count_tokens(model="m", messages=messages)
     assert counted.input_tokens == (await answer(stack, picture(), "Hi"))[0] > expected[0]
+    source["data"] = "AAAA"
+    answered = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}, *messages]
+    # Only an image that is really read, and not replaced by a note, can be found to be broken.
+    assert (await stack.http.post("/v1/messages/count_tokens", json={"messages": answered})).status_code == 400
     for size in ((1, 1), (400, 3)):
         assert await answer(stack, picture(size=size), "Hi")
 

@@ -80,6 +80,8 @@ class Pipeline(ABC):
     """Serves the requests for one pool of workers."""
 
     can_chat = True
+    # An engine that takes text decides this for itself.
+    can_see = True
     # This is None for an engine that takes text.
     tokenizing: Tokenizing | None = None
 

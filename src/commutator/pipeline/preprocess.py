@@ -67,6 +67,7 @@ class Preprocessor:
         )
         self._bos = spec.special_tokens.get("bos_token")
         self._media = Media(spec.media, fetcher, dispatcher) if spec.media else None
+        self.can_see = spec.media is not None and spec.media.kind == "image"
         self.conversations = Conversations(spec, files, self.vocabulary) if TEMPLATE_FILE in files else None
 
     @property

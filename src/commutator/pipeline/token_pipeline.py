@@ -42,6 +42,7 @@ class TokenPipeline(Pipeline):
         self._preprocessor = preprocessor
         self._dispatcher = dispatcher
         self.can_chat = preprocessor.conversations is not None
+        self.can_see = preprocessor.can_see
         self.tokenizing = Tokenizing(preprocessor)
         self._embedding_inputs = EmbeddingInputs(preprocessor, self.tokenizing)
 

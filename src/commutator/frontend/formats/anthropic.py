@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from commutator.frontend.formats.anthropic_history import Block, History, Tool, Turn
 from commutator.frontend.formats.api import Api, Prepared
-from commutator.frontend.formats.as_chat import chat_tools
+from commutator.frontend.formats.as_chat import chat_tools, without_attached_images
 from commutator.frontend.formats.reply import STATUS, BlockReply, ContentBlock, typed_event
 from commutator.model.parsing.values import loaded
 from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
@@ -24,6 +24,8 @@ _ERROR_TYPES = {
 }
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {"mcp_servers": ([],), "container": ()}
+# LiteLLM drops reasoning with an empty signature from the history that it sends back. Nothing checks this one.
+_SIGNATURE = "unsigned"
 
 
 class _ToolChoice(Struct):
@@ -67,10 +69,10 @@ class MessagesRequest(Request, kw_only=True):
     def ignored_tools(self) -> list[str]:
         return [tool.name or tool.type or "" for tool in self.tools or () if tool.is_anthropics]
 
-    def as_chat(self) -> ChatRequest:
+    def as_chat(self, *, can_see: bool) -> ChatRequest:
         self.refuse(_UNSUPPORTED, "it needs Anthropic's own services")
         history = History(self.system, self.messages, self.tools or [])
-        messages = history.messages
+        messages = history.messages if can_see else without_attached_images(history.messages)
         same = ("model", "max_tokens", "temperature", "top_p", "top_k", "cache_salt")
         body = {name: getattr(self, name) for name in same} | {"messages": messages, "stop": self.stop_sequences}
         body |= self._tool_options(history.tools)
@@ -132,7 +134,9 @@ class MessagesReply(BlockReply):
         return typed_event("content_block_delta", index=len(self.blocks) - 1, delta={"type": kind, field: text})
 
     def closed(self, block: ContentBlock) -> bytes:
-        return typed_event("content_block_stop", index=len(self.blocks) - 1)
+        index, signature = len(self.blocks) - 1, {"type": "signature_delta", "signature": _SIGNATURE}
+        events = typed_event("content_block_delta", index=index, delta=signature) if block.kind == "reasoning" else b""
+        return events + typed_event("content_block_stop", index=index)
 
     def closing_events(self, usage: Usage) -> bytes:
         return typed_event("message_delta", delta=self._ending(), usage=_usage(usage)) + typed_event("message_stop")
@@ -151,7 +155,7 @@ def _as_block(block: ContentBlock, text: str) -> dict[str, Any]:
     if block.kind == "text":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
     arguments = loaded(text)
     return {
         "type": "tool_use",
@@ -173,12 +177,13 @@ def _usage(usage: Usage) -> dict[str, int]:
 
 async def _answer(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> Prepared:
     context.ignored_tools = request.ignored_tools
-    return Prepared(MessagesReply(context), await pipeline.chat(context, request.as_chat()), request.stream)
+    chat = request.as_chat(can_see=pipeline.can_see)
+    return Prepared(MessagesReply(context), await pipeline.chat(context, chat), request.stream)
 
 
 async def _count_tokens(context: RequestContext, pipeline: Pipeline, request: MessagesRequest) -> dict[str, Any]:
     context.ignored_tools = request.ignored_tools
-    return {"input_tokens": await pipeline.count_tokens(context, request.as_chat())}
+    return {"input_tokens": await pipeline.count_tokens(context, request.as_chat(can_see=pipeline.can_see))}
 
 
 APIS = [

@@ -150,14 +150,15 @@ class History:
 
     def _document(self, block: Block) -> list[Part]:
         source = block.source
-        head = [text_part(line) for line in (block.title, source, block.context) if isinstance(line, str)]
+        # Some templates put nothing between parts.
+        head = "".join(f"{line}\n" for line in (block.title, source, block.context) if isinstance(line, str))
         if not isinstance(source, _Source):
-            return head + self._within(block.content)
+            return [text_part(head), *self._within(block.content)]
         if source.type == "text":
-            return [*head, text_part(source.data)]
+            return [text_part(head + source.data)]
         if source.type == "content":
-            return head + self._within(source.content)
-        return [*head, note(f"A document ({source.media_type or source.url or 'an uploaded file'})")]
+            return [text_part(head), *self._within(source.content)]
+        return [text_part(head), note(f"A document ({source.media_type or source.url or 'an uploaded file'})")]
 
     def _introduced(self, name: str) -> Part:
         tool = self.tools.get(name)

@@ -32,13 +32,28 @@ def content_of(parts: list[Part]) -> str | list[Part]:
     return parts[0].get("text", parts) if len(parts) == 1 else parts
 
 
+def without_attached_images(messages: list[Message]) -> list[Message]:
+    """Keeps a session alive for a model that cannot see, since an agent sends a refused image again with every turn.
+
+    A conversation with no answer yet has nothing to lose, so there the refusal stands.
+    """
+    if all(message["role"] != "assistant" for message in messages):
+        return messages
+    return [
+        {**message, "content": [note("An image") if "image_url" in part else part for part in message["content"]]}
+        if message["role"] != "tool" and isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]
+
+
 def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def definition(function: dict[str, Any]) -> Part:
     """Shows a tool where it joined the conversation. In the list at the top, it would change the cached prefix."""
-    return text_part(f"This tool can now be called: {as_json(function)}")
+    return text_part(f"This tool can now be called: {as_json(function)}\n")
 
 
 def chat_tools(functions: list[dict[str, Any]], deferred: set[str]) -> list[dict[str, Any]] | None:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from commutator.frontend.formats.api import Api, Prepared
+from commutator.frontend.formats.as_chat import without_attached_images
 from commutator.frontend.formats.openai import error_body
 from commutator.frontend.formats.reply import BlockReply, ContentBlock, typed_event
 from commutator.frontend.formats.responses_history import History, Item, Reasoning, Text
@@ -53,7 +54,7 @@ class ResponsesRequest(Request, kw_only=True):
     reasoning: Reasoning | None = None
     cache_salt: str | None = None
 
-    def as_chat(self, toolbox: Toolbox) -> ChatRequest:
+    def as_chat(self, toolbox: Toolbox, *, can_see: bool) -> ChatRequest:
         """Adds the tools that the input declares to `toolbox`, which the reply needs in order to name the calls."""
         self.refuse(_STATEFUL, "this server stores no conversation, so send all of it in `input`")
         self.refuse({"truncation": ("disabled",)}, "a prompt is never cut")
@@ -62,7 +63,7 @@ class ResponsesRequest(Request, kw_only=True):
         reasoning, text = history.reasoning or self.reasoning, history.text or self.text
         same = ("model", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "cache_salt")
         body = {name: getattr(self, name) for name in same} | {
-            "messages": history.messages,
+            "messages": history.messages if can_see else without_attached_images(history.messages),
             "max_tokens": self.max_output_tokens,
             "logprobs": True if self.top_logprobs or _LOGPROBS in (self.include or ()) else None,
             "reasoning_effort": reasoning and reasoning.effort,
@@ -206,7 +207,7 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 async def _answer(context: RequestContext, pipeline: Pipeline, request: ResponsesRequest) -> Prepared:
     toolbox = Toolbox(request.tools or [])
-    chat = request.as_chat(toolbox)
+    chat = request.as_chat(toolbox, can_see=pipeline.can_see)
     context.ignored_tools = toolbox.ignored
     return Prepared(ResponsesReply(context, request, toolbox), await pipeline.chat(context, chat), request.stream)
 
