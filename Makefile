@@ -6,14 +6,14 @@ LLAMACPP := .peers/llamacpp-native
 # The last release, which `make test-upgrade` runs beside this checkout.
 RELEASED := 7a1dc4c83eee82af6ed42464d2475c8152f62da9
 
-.PHONY: serve test test-system test-upgrade test-engines test-gpu lint format bench bench-engine bench-perplexity \
-	bench-speculation bench-failover bench-routing bench-transfer bench-gpu soak pins
+.PHONY: serve test test-system test-upgrade test-engines test-clients test-gpu lint format bench bench-engine \
+	bench-perplexity bench-speculation bench-failover bench-routing bench-transfer bench-gpu soak pins
 
 serve: .venv/serve.stamp
 	$(BIN)/commutator serve $(MODEL) $(ARGS)
 
 test: .venv/dev.stamp
-	$(BIN)/pytest --ignore tests/system --ignore tests/conformance --ignore tests/upgrade $(ARGS)
+	$(BIN)/pytest --ignore tests/system --ignore tests/conformance --ignore tests/upgrade --ignore tests/clients $(ARGS)
 
 test-system: .venv/dev.stamp .peers/templates/fetched.stamp
 	$(BIN)/pytest tests/system tests/conformance $(ARGS)
@@ -23,6 +23,10 @@ test-upgrade: .venv/dev.stamp .peers/released/$(RELEASED).stamp
 
 test-engines: .venv/nixl.stamp .peers/engines.stamp .peers/dynamo/installed.stamp
 	$(BIN)/pytest tests/conformance --heavy-engines $(ARGS)
+
+# The clients run in a network namespace that has only loopback, so nothing of theirs can leave this machine.
+test-clients: .venv/dev.stamp .peers/clients/python.stamp .peers/clients/node.stamp
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/clients $(ARGS)
 
 # Every model here has random weights, so it needs no network.
 test-gpu: export HF_HUB_OFFLINE = 1
@@ -116,6 +120,17 @@ $(BIN)/python:
 	.peers/dynamo/bin/pip install --quiet --no-deps ai-dynamo==1.6.1
 	.peers/dynamo/bin/pip install --quiet ai-dynamo-runtime==1.6.1 aiohttp kubernetes msgspec prometheus-client \
 		pyzmq redis tqdm transformers zstandard
+	touch $@
+
+.peers/clients/python.stamp: tests/clients/requirements.txt
+	$(PYTHON) -m venv .peers/clients/python
+	.peers/clients/python/bin/pip install --quiet -r $<
+	touch $@
+
+.peers/clients/node.stamp: tests/clients/package.json
+	mkdir -p .peers/clients/node
+	cp $< .peers/clients/node
+	cd .peers/clients/node && npm install --no-audit --no-fund --no-update-notifier
 	touch $@
 
 .peers/tools/installed.stamp:
