@@ -169,6 +169,8 @@ async def test_a_vendors_own_tools_are_left_out_and_named(stack, speak):
         from_messages(tools=[theirs], tool_choice={"type": "tool", "name": "web_search"})
     with pytest.raises(RequestError, match="cannot run here"):
         from_responses(tools=hosted, tool_choice={"type": "web_search"})
+    with pytest.raises(RequestError, match="only tool"):
+        from_messages(tools=[theirs])
 
 
 async def test_a_tool_that_a_search_finds_leaves_the_prefix_alone(stack, speak):

@@ -92,6 +92,9 @@ class MessagesRequest(Request, kw_only=True):
         forced = choice.name if choice and choice.type == "tool" else None
         if forced in self.ignored_tools:
             raise unsupported("tool_choice", f"{forced!r} is one of Anthropic's own tools, and cannot run here")
+        if not tools and "web_search" in self.ignored_tools:
+            # Claude Code searches with such a request, and would pass the model's guesses off as results.
+            raise unsupported("tools", "`web_search` is the request's only tool, and cannot run here")
         # Without the search that Anthropic's servers would run, the model could never find a deferred tool.
         findable = not any(name.startswith("tool_search") for name in self.ignored_tools)
         deferred = {name for name, tool in tools.items() if findable and tool.defer_loading and name != forced}
