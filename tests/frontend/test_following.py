@@ -9,7 +9,7 @@ import pytest
 from commutator.engines.python.function import TextFunctionEngine
 from commutator.protocol.errors import Fault, RequestError, engine_lost
 from commutator.protocol.messages import TokenOutput
-from commutator.telemetry.logs import set_up_logging
+from commutator.telemetry.logs import Table, set_up_logging
 from tests.support.engines import ScriptedEngine, spec_for
 from tests.support.stack import HELLO, open_stack
 from tests.support.waiting import until
@@ -23,7 +23,8 @@ def lines(caplog):
 
     async def wait(count=1):
         def found():
-            return [one.fields for one in caplog.records if one.name == "commutator.requests"]
+            tables = [one.table for one in caplog.records if one.name == "commutator.requests"]
+            return [dict(zip(table.fields, row, strict=True)) for table in tables for row in table.rows]
 
         await until(lambda: len(found()) >= count)
         return found()
@@ -130,3 +131,10 @@ def test_a_log_that_nobody_reads_loses_lines_and_stops_nothing(monkeypatch):
         os.read(reading, 1 << 20)
         log.info("again")
         assert reader.readline().endswith("again\n")
+
+
+def test_a_table_is_written_whole_as_a_line_for_each_row(capsys):
+    set_up_logging("tabled")
+    rows = [("x" * size, None, "100%") for size in (1, 3000, 3000, 9000, 1)]
+    logging.getLogger("tabled").info("Ended.", extra={"table": Table(("a", "b", "c"), rows)})
+    assert [line[9:] for line in capsys.readouterr().err.splitlines()] == [f"Ended. a={row[0]} c=100%" for row in rows]

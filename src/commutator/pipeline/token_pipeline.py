@@ -3,6 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -123,6 +124,11 @@ class TokenPipeline(Pipeline):
     def _generation(
         self, context: RequestContext, choices: list[_PlannedChoice], each_prompt: int | None
     ) -> Generation:
+        if len(choices) == 1:
+            context.prompt_tokens = choices[0].request.prompt_length
+            return Generation(
+                1, partial(self._run_one, context, choices[0]), context.prompt_tokens, ends_with_last_delta=True
+            )
         # A prompt counts once, however many choices it has.
         context.prompt_tokens = sum([choice.request.prompt_length for choice in choices[::each_prompt]])
 
@@ -130,17 +136,25 @@ class TokenPipeline(Pipeline):
             decoders = [_decoder(index, choice, sink) for index, choice in enumerate(choices)]
             context.answers = [decoder.token_ids for decoder in decoders]
             try:
-                if len(choices) == 1:
-                    await self._answer(context, choices[0], decoders[0])
-                else:
-                    await all_of(self._answer(context, *pair) for pair in zip(choices, decoders, strict=True))
+                await all_of(self._answer(context, *pair) for pair in zip(choices, decoders, strict=True))
             finally:
                 context.cached_tokens = sum([decoder.cached_tokens or 0 for decoder in decoders[::each_prompt]])
             context.finish_reason = ",".join(sorted({decoder.finish_reason or "" for decoder in decoders}))
             reasoning_tokens = sum([decoder.reasoning_tokens for decoder in decoders])
             return Usage(context.prompt_tokens, context.output_tokens, context.cached_tokens, reasoning_tokens)
 
-        return Generation(len(choices), run, context.prompt_tokens, ends_with_last_delta=len(choices) == 1)
+        return Generation(len(choices), run, context.prompt_tokens)
+
+    async def _run_one(self, context: RequestContext, choice: _PlannedChoice, sink: Sink) -> Usage:
+        """Nearly every request has one choice, which needs no task of its own and no sums."""
+        decoder = _decoder(0, choice, sink)
+        context.answers = [decoder.token_ids]
+        try:
+            await self._answer(context, choice, decoder)
+        finally:
+            context.cached_tokens = decoder.cached_tokens or 0
+        context.finish_reason = decoder.finish_reason or ""
+        return Usage(context.prompt_tokens, len(decoder.token_ids), context.cached_tokens, decoder.reasoning_tokens)
 
     async def _answer(self, context: RequestContext, choice: _PlannedChoice, decoder: ChoiceDecoder) -> None:
         generate, attachments = self._dispatcher.generate, choice.attachments

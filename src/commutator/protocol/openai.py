@@ -83,8 +83,9 @@ class Request(Struct, kw_only=True, dict=True):
 
     def refuse(self, neutral_values: dict[str, tuple[Any, ...]], reason: str) -> None:
         """Refuses options that would change the answer, unless they have one of the neutral values listed."""
-        for name, value in self.body.items():
-            if name in neutral_values and value is not None and value not in neutral_values[name]:
+        body = self.body
+        for name in sorted(body.keys() & neutral_values.keys()):
+            if (value := body[name]) is not None and value not in neutral_values[name]:
                 raise unsupported(name, f"{reason}. Leave it out")
 
 

@@ -75,11 +75,11 @@ class Load:
 
     def expected_overlap(self, hashes: list[int], cached_blocks: int) -> int:
         """A prefix that is being computed here counts as cached, though no event has said so yet."""
-        overlap = cached_blocks
-        for request in self.prefilling:
+        overlap, blocks = cached_blocks, len(hashes)
+        for request in self.prefilling if overlap < blocks else ():
             other = request.hashes
-            if len(hashes) > overlap < len(other) and hashes[overlap] == other[overlap] and not request.remote:
-                overlap = _common_prefix(hashes, other, overlap, min(len(hashes), len(other)))
+            if blocks > overlap < len(other) and hashes[overlap] == other[overlap] and not request.remote:
+                overlap = _common_prefix(hashes, other, overlap, min(blocks, len(other)))
         return overlap
 
 

@@ -62,7 +62,10 @@ class Router:
         return assigned, min(ends_s, default=math.inf)
 
     def _has_room(self, loads: list[Load]) -> bool:
-        return bool(loads) and not (self.policy.waits_for_room and all(load.full for load in loads))
+        for load in loads:
+            if not load.full:
+                return True
+        return bool(loads) and not self.policy.waits_for_room
 
     def candidates(self, request: QueuedRequest, now_s: float) -> list[Load]:
         loads = list(self.loads.values())

@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import re
 import select
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from commutator.protocol.errors import SetupError
 from commutator.telemetry import tracing
@@ -16,13 +17,26 @@ LEVEL_VARIABLE = "COMMUTATOR_LOG"
 FORMAT_VARIABLE = "COMMUTATOR_LOG_FORMAT"
 _LEVELS = ("debug", "info", "warning", "error")
 _STALL_S = 1.0
+_EMPTY_FIELD = re.compile(r" \w+=None(?= |$)", re.MULTILINE)
+# A write of whole lines up to this size does not block a pipe that has room, and is not mixed with another process's.
+_PIECE = re.compile(rf"(?s:.{{0,{select.PIPE_BUF - 1}}})\n|.*\n")
+
+
+class Table(NamedTuple):
+    """A record with one of these as `table` becomes a line for each row, which is much cheaper than a record each."""
+
+    fields: tuple[str, ...]
+    rows: list[tuple[object, ...]]
 
 
 class _Plain(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        fields = [f" {name}={value}" for name, value in getattr(record, "fields", {}).items() if value is not None]
-        return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}{''.join(fields)}"
+        line = f"{self.formatTime(record, '%H:%M:%S')} {level}{record.message}"
+        if (table := getattr(record, "table", None)) is None:
+            return line
+        template = line + "".join(f" {name}=%s" for name in table.fields)
+        return _EMPTY_FIELD.sub("", "\n".join(map(template.__mod__, table.rows)))
 
 
 class _Json(logging.Formatter):
@@ -33,8 +47,9 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "pid": record.process,
             "message": record.getMessage(),
-            **getattr(record, "fields", {}),
         }
+        if table := getattr(record, "table", None):
+            return "\n".join([json.dumps(entry | dict(zip(table.fields, row, strict=True))) for row in table.rows])
         if request_id := tracing.request_id.get():
             entry["request_id"] = request_id
         if parent := tracing.traceparent():
@@ -48,28 +63,18 @@ class _DroppingHandler(logging.StreamHandler[TextIO]):
     """Drops lines while nobody reads the log, since a full pipe would otherwise stop every stream."""
 
     _stalled = False
-    _unwritten = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self.format(record) + "\n"
-            # A write of this size does not block a pipe that has room, and is not mixed with another process's.
-            if len(self._unwritten) + len(line) > select.PIPE_BUF:
-                self._write()
-            self._unwritten += line
-            if not getattr(record, "more_follow", False):
-                self._write()
+            for piece in _PIECE.findall(self.format(record) + "\n"):
+                # A stream that is no file has no descriptor, and never blocks.
+                with suppress(OSError, ValueError):
+                    self._stalled = not select.select((), (self.stream,), (), 0 if self._stalled else _STALL_S)[1]
+                if not self._stalled:
+                    self.stream.write(piece)
+                    self.stream.flush()
         except Exception:
             self.handleError(record)
-
-    def _write(self) -> None:
-        text, self._unwritten = self._unwritten, ""
-        # A stream that is no file has no descriptor, and never blocks.
-        with suppress(OSError, ValueError):
-            self._stalled = not select.select((), (self.stream,), (), 0 if self._stalled else _STALL_S)[1]
-        if not self._stalled:
-            self.stream.write(text)
-            self.stream.flush()
 
 
 def set_up_logging(*names: str) -> None:

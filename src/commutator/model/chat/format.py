@@ -167,6 +167,8 @@ class ChatFormat:
         return text.rpartition(_END_OF_TEXT)[0] if request.continue_final_message else text
 
     def _rewritten(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+        if len(messages) == 1 and messages[0]["role"] == "user" and not tools:
+            return messages
         if not self._shows_later_systems:
             messages = history.later_systems_in_place(messages)
         first = next((message["role"] for message in messages if message["role"] not in _ROLES[:2]), None)
