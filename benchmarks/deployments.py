@@ -34,7 +34,7 @@ class Deployment:
             "DYN_TCP_RPC_HOST": "127.0.0.1",
             "DYN_TCP_RESPONSE_STREAM_HOST": "127.0.0.1",
             "DYN_EVENT_PLANE_HOST": "127.0.0.1",
-            # We log nothing for a request, so neither should Dynamo.
+            # Neither frontend writes a line for each request.
             "DYN_LOG": "warn",
         }
 
@@ -44,7 +44,7 @@ class Deployment:
         return self.processes[-1]
 
     def our_frontend(self):
-        return [*self.commutator, "in=http", "out=dyn", "--http-port", self.port]
+        return ["env", "COMMUTATOR_LOG=warning", *self.commutator, "in=http", "out=dyn", "--http-port", self.port]
 
     def dynamo_frontend(self, python):
         return [python, "-m", "dynamo.frontend", "--http-host", "127.0.0.1", "--http-port", self.port]
