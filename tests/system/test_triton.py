@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from commutator.engines.registry import load_engine
 from commutator.engines.torch.kernels.interface import StepLimits
@@ -63,7 +64,7 @@ async def test_running_ahead_changes_no_answer(model):
 
 async def test_options_that_need_the_past_give_what_the_plain_path_gives(model):
     prompt, schema = [5, 6, 7], request_for([5], 12, stopping={"eos_token_ids": (256,)})
-    schema.json_schema = json.dumps({"enum": ["a", "b"]})
+    schema = replace(schema, json_schema=json.dumps({"enum": ["a", "b"]}))
     requests = [
         request_for(prompt, 5, repetition_penalty=3.0, frequency_penalty=1.0, logprobs=2),
         request_for(prompt, 6, logit_bias={9: 100.0}, stopping={"stop_token_ids": (9,), "min_tokens": 3}),
