@@ -21,6 +21,7 @@ from commutator.dispatch.job import (
     Outcome,
     Receiver,
     no_worker,
+    no_worker_within,
     only_other_workers,
 )
 from commutator.dispatch.preparation import Preparation, SplitState, StepFailed
@@ -135,7 +136,7 @@ class Generate(Job):
         elif self.cluster.pools_of(self.pool.card.name):
             raise no_worker("Two workers died while they ran this request, so it is not given to the last one.")
         else:
-            raise no_worker(f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again.")
+            raise no_worker_within(WAIT_FOR_WORKER_S)
 
     def _can_move_to(self, pool: Pool) -> bool:
         if not pool.can_take_over(self.pool, begun=bool(self.context.first_output_s)):

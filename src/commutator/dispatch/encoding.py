@@ -8,7 +8,15 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from commutator.cluster.pool import Member
-from commutator.dispatch.job import WAIT_FOR_WORKER_S, FailedAttempt, History, Job, no_worker, only_other_workers
+from commutator.dispatch.job import (
+    WAIT_FOR_WORKER_S,
+    FailedAttempt,
+    History,
+    Job,
+    no_worker,
+    no_worker_within,
+    only_other_workers,
+)
 from commutator.model.card import WorkerDetails
 from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.messages import ENCODE, TOKENIZE, Encoded, EncodeRequest, TokenizeRequest
@@ -43,7 +51,7 @@ class Tokenize(Job):
             return members
 
         if not (members := await self.cluster.changes.until(able, WAIT_FOR_WORKER_S)):
-            raise no_worker(f"This model has had no worker for {WAIT_FOR_WORKER_S:g} s. Try again.")
+            raise no_worker_within(WAIT_FOR_WORKER_S)
         try:
             call = random.choice(members).connection.call(TOKENIZE, self.request, _PACKED_IDS, self.context.traceparent)
             with closing(call) as outputs:

@@ -131,6 +131,10 @@ def no_worker(message: str) -> RequestError:
     return RequestError(Fault.UNAVAILABLE, message, code="no_worker")
 
 
+def no_worker_within(waited_s: float) -> RequestError:
+    return no_worker(f"This model has had no worker for {waited_s:g} s. Try again.")
+
+
 def only_other_workers() -> RequestError:
     """Waiting would only stall a request that the remaining workers can answer once it is sent again."""
     return no_worker(

@@ -67,9 +67,7 @@ class _Watcher(Receiver[TokenOutput]):
     def __init__(self, steps: Steps, choice: ChoiceDecoder) -> None:
         self._steps = steps
         self._choice = choice
-        self._parser = Parser(
-            steps.syntax, tuple(one for one in steps.syntax.markers if one in steps.vocabulary.special)
-        )
+        self._parser = Parser(steps.syntax, steps.syntax.markers_among(steps.vocabulary.special))
         self._detokenizer = Detokenizer(steps.vocabulary)
         self._held: list[TokenOutput] = []
         self.reasoning = steps.syntax.starts_reasoning

@@ -59,7 +59,7 @@ class TokenPipeline(Pipeline):
         )
         vocabulary, wrap = self._preprocessor.vocabulary, None
         if syntax := turn.syntax:
-            special = tuple(marker for marker in syntax.markers if marker in vocabulary.special)
+            special = syntax.markers_among(vocabulary.special)
             vocabulary = vocabulary.showing(special)
             stopping = requests[0].stopping
             requests = [replace(one, stopping=replace(stopping, stop_strings=())) for one in requests]

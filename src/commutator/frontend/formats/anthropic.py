@@ -8,6 +8,7 @@ from commutator.frontend.formats.anthropic_history import Block, History, Tool, 
 from commutator.frontend.formats.api import Api, Prepared
 from commutator.frontend.formats.as_chat import chat_tools, without_attached_images
 from commutator.frontend.formats.reply import STATUS, BlockReply, ContentBlock, typed_event
+from commutator.model.chat.effort import SWITCHES
 from commutator.model.parsing.values import loaded
 from commutator.pipeline.generation import Generation, Pipeline, TokenLogprobs, Usage
 from commutator.protocol.context import RequestContext
@@ -79,7 +80,7 @@ class MessagesRequest(Request, kw_only=True):
         body["reasoning_effort"] = history.effort or (self.output_config and self.output_config.effort)
         if self.thinking:
             thinks = self.thinking.type != "disabled"
-            body["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), thinks)
+            body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, thinks)
             body["thinking_token_budget"] = self.thinking.budget_tokens if thinks else None
         if form := self.output_format or (self.output_config and self.output_config.format):
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "output", "schema": form.schema}}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,6 +87,9 @@ class Syntax:
             *(calls.openers + calls.markers if calls else ()),
             *(reasoning.openers + reasoning.closers + reasoning.wrappers if reasoning else ()),
         )
+
+    def markers_among(self, special_tokens: Container[str]) -> tuple[str, ...]:
+        return tuple(marker for marker in self.markers if marker in special_tokens)
 
 
 class Parser:
