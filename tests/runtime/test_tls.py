@@ -170,12 +170,16 @@ async def test_a_refused_transfer_says_why(sides, claiming, offering, reason):
         await transfer(sides[offering], sides[claiming])
 
 
-async def test_a_transfer_says_why_even_if_the_peer_has_hung_up_before_the_claim(sides, monkeypatch):
+async def test_a_refusal_is_not_followed_by_a_reset_that_could_discard_it(sides, monkeypatch):
+    resets = []
+
     def send_late(link, message):
-        hang_up = select.poll()
-        hang_up.register(link, select.POLLHUP)
-        hang_up.poll(2000)
+        events = select.poll()
+        events.register(link, select.POLLRDHUP)
+        events.poll(10_000)
         send_message(link, message)
+        events.modify(link, select.POLLHUP)
+        resets.append(bool(events.poll(100)))
 
     monkeypatch.setattr(claim, "send_message", send_late)
     async with commutator.Runtime("memory") as runtime:
@@ -186,6 +190,7 @@ async def test_a_transfer_says_why_even_if_the_peer_has_hung_up_before_the_claim
             pytest.raises(RequestError, match="it refused this side's certificate"),
         ):
             await runtime.read(offer.ticket | {"socket": None}, bytearray(TEXT))
+    assert resets == [False]
 
 
 @pytest.mark.parametrize("side", ["none", "require"])

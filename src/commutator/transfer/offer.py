@@ -31,6 +31,7 @@ from commutator.transfer.transports import cuda_ipc, nixl, sockets
 
 _RETRY_ACCEPT_S = 0.1
 _MAX_LINKS = 256
+_MAX_READS_AFTER_REFUSAL = 8
 _NIXL_SILENCE_S = 120.0
 # TLS opens with this byte, and the length of a claim never does.
 _TLS_HANDSHAKE = b"\x16"
@@ -38,6 +39,18 @@ _TLS_HANDSHAKE = b"\x16"
 
 def failed(cause: str) -> RequestError:
     return RequestError(Fault.UNAVAILABLE, f"The transfer failed: {cause}.", code=TRANSFER_FAILED)
+
+
+def _shake_hands(link: ssl.SSLSocket) -> None:
+    try:
+        link.do_handshake()
+    except ssl.SSLError:
+        # Closing with its claim unread would reset the link, and the peer could lose the alert that tells it why.
+        link.shutdown(socket.SHUT_WR)
+        for _ in range(_MAX_READS_AFTER_REFUSAL):
+            if not link.recv(1 << 16):
+                break
+        raise
 
 
 class Offer:
@@ -190,7 +203,9 @@ class Offers:
                 sockets.tune(link, SILENCE_S)
                 tls = self._tls if link.family != socket.AF_UNIX else None
                 if tls and link.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-                    with tls.context(serving=True).wrap_socket(link, server_side=True) as encrypted:
+                    context = tls.context(serving=True)
+                    with context.wrap_socket(link, server_side=True, do_handshake_on_connect=False) as encrypted:
+                        _shake_hands(encrypted)
                         self._answer(encrypted)
                 elif tls and tls.required:
                     receive_message(link, Claim)
