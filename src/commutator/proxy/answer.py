@@ -14,8 +14,8 @@ from commutator.engines.common.servers.messages import (
     EventSplitter,
     check_size,
     cut_short,
+    decode,
     error_from,
-    unreadable,
 )
 from commutator.protocol.chunks import Chunk, ChunkChoice, ChunkUsage
 from commutator.proxy.client import Connection, Response
@@ -41,7 +41,6 @@ class _Event(Struct):
     object: Any = None
 
 
-_decode_event = msgspec.json.Decoder(_Event).decode
 _decode_text = msgspec.json.Decoder(str).decode
 
 
@@ -130,10 +129,7 @@ class Answer(Response):
             self._learn(piece)
 
     def _read_event(self, data: bytes) -> None:
-        try:
-            event = _decode_event(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise unreadable(error) from None
+        event = decode(data, _Event)
         if event.error or event.object == "error":
             raise error_from(500, data)
         if not self.events:

@@ -143,12 +143,11 @@ class Connection(asyncio.Protocol):
 
     def _end_response(self) -> None:
         response, self._response = self._response, None
-        try:
-            if response:
+        if response:
+            try:
                 response.end()
-        except Exception as error:
-            assert response is not None
-            response.fail(error)
+            except Exception as error:
+                response.fail(error)
 
     def _fail(self, error: Exception) -> None:
         response, self._response = self._response, None
