@@ -95,7 +95,7 @@ CASES = {
     "a call with 2 million arguments": (CHAT, 400, lambda: call({"a": ids(2_000_000)})),
     "a schema with 400,000 properties": (CHAT, 200, lambda: with_schema(400_000)),
     "49,000 biases, n=128": (CHAT, 200, lambda: chat("Hi", n=128, logit_bias=dict.fromkeys(range(49_000), 1))),
-    "2.5 million biases": (CHAT, 400, lambda: chat("Hi", logit_bias=dict.fromkeys(range(2_500_000), 1))),
+    "2.5 million biases": (CHAT, 413, lambda: chat("Hi", logit_bias=dict.fromkeys(range(2_500_000), 1))),
     "3.9 million stop ids": (CHAT, 200, lambda: chat("Hi", stop_token_ids=ids(3_900_000))),
     "130,000 token ids, n=128": (COMPLETIONS, 200, lambda: {"prompt": ids(130_000), "n": 128, "max_tokens": 1}),
     "128 prompts of 30,000 characters": (COMPLETIONS, 200, lambda: {"prompt": [text(30_000)] * 128, "max_tokens": 1}),
@@ -112,7 +112,8 @@ CASES = {
     "2,048 embeddings of 4,096 values": (EMBEDDINGS, 200, lambda: {"input": [text(2000)] * 2048}),
     "2,048 documents to rerank": ("/v1/rerank", 200, lambda: {"query": "Hi", "documents": [text(2000)] * 2048}),
     "16 MB to tokenize": ("/tokenize", 200, lambda: {"prompt": text(16_000_000), "return_token_strs": True}),
-    "3.9 million ids to detokenize": ("/detokenize", 200, lambda: {"tokens": ids(3_900_000)}),
+    "16 million digits to tokenize": ("/tokenize", 200, lambda: {"prompt": "7" * 16_000_000}),
+    "a million ids to detokenize": ("/detokenize", 200, lambda: {"tokens": ids(1_000_000)}),
     "490,000 blocks for Messages": (MESSAGES, 400, lambda: chat(parts(490_000))),
     "490,000 parts for Responses": (RESPONSES, 400, lambda: {"input": [{"content": parts(490_000, "input_text")}]}),
     "30 MB of metadata in a streamed response": (

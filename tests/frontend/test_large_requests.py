@@ -6,6 +6,7 @@ import gc
 import gzip
 import json
 import random
+import re
 import sys
 from contextlib import closing
 from urllib.parse import quote
@@ -19,6 +20,7 @@ from commutator.multimodal.data_url import data_url
 from commutator.multimodal.fetch import Fetcher
 from commutator.protocol.errors import RequestError
 from tests.support.engines import spec_for
+from tests.support.models import write_tiny_folder
 from tests.support.stack import HELLO
 from tests.support.waiting import until
 
@@ -129,3 +131,21 @@ async def test_a_stalled_upload_holds_up_no_other(stack, monkeypatch):
             response = await stack.http.post(CHAT, json={"messages": HELLO, "padding": "x" * 2_000_000})
     assert response.status_code == 200
     await until(lambda: not (reading._UNDECODED.size or reading._UNDECODED.turn.used))
+
+
+async def test_a_text_far_too_long_is_refused_early_but_can_still_be_counted(stack, tmp_path):
+    folder = write_tiny_folder(tmp_path / "m", max_position_embeddings=8192)
+    await stack.add_worker(spec_for("echo_core", folder, "--delay-ms", 0))
+    body = {"messages": [{"role": "user", "content": "a" * 1_000_000}]}
+    for path, sent in ((CHAT, body), ("/v1/completions", {"prompt": "a" * 1_000_000})):
+        error = (await stack.http.post(path, json=sent)).json()["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert 8192 < int(re.search(r"has at least (\d+) tokens", error["message"])[1]) < 200_000
+    assert (await stack.http.post("/tokenize", json=body)).json()["count"] > 1_000_000
+    assert (await stack.http.post("/v1/messages/count_tokens", json=body)).json()["input_tokens"] > 1_000_000
+
+
+async def test_an_object_with_too_many_keys_is_refused(stack):
+    response = await stack.http.post(CHAT, json={"messages": HELLO, "logit_bias": dict.fromkeys(range(510_000), 1)})
+    assert response.status_code == 413
+    assert "over 500,000 keys" in response.text

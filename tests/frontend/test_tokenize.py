@@ -63,6 +63,7 @@ async def test_bad_requests_name_their_cause(post):
         ("/tokenize", {"messages": HELLO, "chat_template": "x"}, "`chat_template` is not supported"),
         ("/tokenize", {"prompt": "a", "model": "other"}, "does not exist"),
         ("/detokenize", {"tokens": [1 << 40]}, "between 0 and 258"),
+        ("/detokenize", {"tokens": [1] * 1_000_001}, "at most 1,000,000 ids"),
         ("/detokenize", {"tokens": [-1]}, "`tokens[0]` is not valid"),
     ]:
         assert cause in (await post(path, **body))["error"]["message"]

@@ -1,6 +1,5 @@
 """One attempt at an answer: wait for the router's choice, send the request there, and pass its outputs up."""
 
-import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -25,6 +24,7 @@ from commutator.dispatch.job import (
     workers_gone,
 )
 from commutator.dispatch.preparation import Preparation, SplitState, StepFailed
+from commutator.dispatch.text_size import USUAL_FILE_TOKENS, estimate_tokens
 from commutator.dispatch.waiters import Waiters
 from commutator.protocol.context import Decision
 from commutator.protocol.errors import CRASHED, LOST, Fault, RequestError
@@ -41,10 +41,8 @@ from commutator.protocol.messages import (
 from commutator.protocol.tiers import misjudged_tokens
 from commutator.proxy.upstreams import Upstreams
 from commutator.router.load import QueuedRequest
+from commutator.runtime.offload import offload
 
-# This stands in for a file's tokens when the engine has not said how many there are.
-_USUAL_FILE_TOKENS = 1024
-_INLINE_FILE = re.compile(rb'(?:;base64,|"data":")[\w+/=]{256,}')
 _ANY_LENGTH = 1 << 31
 
 
@@ -64,7 +62,7 @@ class Generate(Job):
     async def attempt(self, history: History) -> FailedAttempt | None:
         if spend := self.context.spend:
             self.context.spend = None
-            await spend(self.context, *self._size())
+            await spend(self.context, *await self._size())
         if history.last is Outcome.RESTARTS:
             with self._counting_queue_time():
                 await self.cluster.changes.until(lambda: self.pool.size > 1, WAIT_FOR_WORKER_S)
@@ -110,7 +108,13 @@ class Generate(Job):
             else:
                 # Workers often fail together. A receipt shows whether this one was dead before the request reached it.
                 outputs = connection.call(
-                    GENERATE, request, receiver.decoder, trace, receipt=queued.resumed, batched=True
+                    GENERATE,
+                    request,
+                    receiver.decoder,
+                    trace,
+                    receipt=queued.resumed,
+                    batched=True,
+                    large=self.is_large,
                 )
                 with closing(outputs):
                     outputs.on_first_output = on_first_output
@@ -136,12 +140,10 @@ class Generate(Job):
             self.waiters.finish(pool, queued)
         return None
 
-    def _size(self) -> tuple[int, int]:
+    async def _size(self) -> tuple[int, int]:
         """Returns the tokens of the whole request's prompts, and the most that this answer may have."""
         if isinstance(request := self.request, TextRequest):
-            # This is an estimate, and a file's bytes say little about its tokens.
-            text, files = _INLINE_FILE.subn(b"", request.body)
-            return len(text) // TOKEN_BYTES + files * _USUAL_FILE_TOKENS, _ANY_LENGTH
+            return await offload(len(request.body), estimate_tokens, request.body), _ANY_LENGTH
         return self.context.prompt_tokens, request.stopping.max_tokens
 
     def _failure(self, error: RequestError, queued: QueuedRequest, member: Member) -> FailedAttempt:
@@ -241,7 +243,7 @@ class Generate(Job):
             extend_block_hashes(queued.hashes, tokens, pool.block_size, request.hash_salt, request.media)
             if request.files:
                 lengths = {span.digest: span.length for span in request.media}
-                queued.media = {file.digest: lengths.get(file.digest, _USUAL_FILE_TOKENS) for file in request.files}
+                queued.media = {file.digest: lengths.get(file.digest, USUAL_FILE_TOKENS) for file in request.files}
         return queued
 
     def _for_worker(self, reservation: Reservation, queued: QueuedRequest) -> TokenRequest | TextRequest:

@@ -86,7 +86,8 @@ class Render(Job):
         member = pool.connected[load.target.instance]
         member.encode_calls += 1
         try:
-            call = member.connection.call(RENDER, self.request, _RENDERED, self.context.traceparent, receipt=True)
+            trace = self.context.traceparent
+            call = member.connection.call(RENDER, self.request, _RENDERED, trace, receipt=True, large=self.is_large)
             with closing(call) as outputs:
                 self.rendered = await anext(outputs, None)
         except RequestError as error:
@@ -161,7 +162,8 @@ async def call_encoder(
         # A conversation names its files again at every turn, so the content is sent only if it is needed.
         for content in (None, attachment.content):
             request = EncodeRequest(attachment.digest, content, attachment.low_detail, lease)
-            stream = encoder.connection.call(ENCODE, request, _ENCODED, job.context.traceparent, receipt=True)
+            trace = job.context.traceparent
+            stream = encoder.connection.call(ENCODE, request, _ENCODED, trace, receipt=True, large=job.is_large)
             try:
                 if encoded := await anext(stream, None):
                     attachment.holder = encoder.instance.id

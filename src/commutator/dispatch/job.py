@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 # A request that was accepted waits this long for a worker to come back, as a restarted one does.
 WAIT_FOR_WORKER_S = 30.0
+# A smaller request is copied into its frame within a millisecond or two.
+_LARGE_BYTES = 2 << 20
 # Any request may lose this many workers in a row by bad luck.
 CHANCE_LOSSES = 1
 
@@ -98,6 +100,10 @@ class Job(ABC):
     @abstractmethod
     def content(self) -> bytes:
         """Returns what identifies the job when a client sends it again."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.context.size >= _LARGE_BYTES
 
     def resume(self) -> int | None:
         """Gets ready for another worker. Returns the tokens that the last one added, or None if it cannot go on."""

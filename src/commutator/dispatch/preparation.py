@@ -125,7 +125,7 @@ class Preparation:
             if not all(tokens and file.kind in tokens.engine_media_kinds for file in request.files):
                 raise RequestError(Fault.UNAVAILABLE, "The prefill worker cannot read this request's media.")
             stream = self._prefill = member.connection.call(
-                GENERATE, request, _OUTPUTS, self._job.context.traceparent, batched=True
+                GENERATE, request, _OUTPUTS, self._job.context.traceparent, batched=True, large=self._job.is_large
             )
             self._on_release.append(stream.close)
             output = await anext(stream, None)

@@ -21,7 +21,7 @@ from commutator.frontend.monitoring.autoscaling import Autoscaler, Scaling
 from commutator.frontend.monitoring.monitor import Monitor
 from commutator.frontend.monitoring.siblings import Siblings
 from commutator.launch.processes.children import Child, be_child
-from commutator.launch.processes.lifecycle import Signals, run_together
+from commutator.launch.processes.lifecycle import Signals, map_large_buffers, run_together
 from commutator.launch.processes.supervisor import Supervisor
 from commutator.multimodal.fetch import Fetcher
 from commutator.pipeline.catalog import Catalog
@@ -163,6 +163,7 @@ def _main(given: Any, announce: Callable[..., None]) -> None:
         announce()
         await _serve(server, monitor, task.drain_s)
 
+    map_large_buffers()
     Signals().run(serve())
 
 

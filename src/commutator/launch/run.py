@@ -16,7 +16,7 @@ from commutator.launch.config import BatchInput, LaunchConfig, LocalEngine, Mode
 from commutator.launch.frontends import CatalogSettings, Frontends
 from commutator.launch.models.manager import Manager
 from commutator.launch.models.service import manage
-from commutator.launch.processes.lifecycle import Part, Signals, run_together
+from commutator.launch.processes.lifecycle import Part, Signals, map_large_buffers, run_together
 from commutator.launch.workers.fallback import local_workers
 from commutator.launch.workers.local import COMMAND_KEY, LocalWorkers
 from commutator.multimodal.fetch import Fetcher
@@ -26,7 +26,7 @@ from commutator.runtime.address import Endpoint
 from commutator.runtime.discovery import make_store, watch_instances
 from commutator.runtime.network import Listening, cluster_secret
 from commutator.runtime.runtime import Runtime
-from commutator.runtime.stores.location import KUBERNETES
+from commutator.runtime.stores.location import KUBERNETES, MEMORY
 from commutator.runtime.stores.threaded import ThreadedStore
 
 log = logging.getLogger(__name__)
@@ -66,6 +66,9 @@ class Launch:
 
     def run(self) -> int:
         """Returns the exit status. A signal is how a server normally ends, but it leaves a session unfinished."""
+        # With discovery in memory the engine runs in this process, and mapping each of its tensors would slow it.
+        if self._http and self._config.discovery != MEMORY:
+            map_large_buffers()
         status = self._signals.run(self._run())
         if status is None and self._session and self._signals.received:
             return 128 + self._signals.received

@@ -65,7 +65,8 @@ class EmbeddingInputs:
     async def _enough_tokens(self, context: RequestContext, text: str, limit: int, left: bool) -> bytes:
         """Tokenizes only that end of a very long text which will be kept."""
         most = self._preprocessor.max_characters
-        tokens = await self._preprocessor.plain_tokens(context, text[-most:] if left else text[:most], "input")
+        kept = text[-most:] if left else text[:most]
+        tokens = await self._preprocessor.plain_tokens(context, kept, "input", must_fit=False)
         if len(text) > most and len(tokens) <= limit * TOKEN_BYTES:
             raise invalid(
                 f"An input has over {most:,} characters, and too few tokens in them to be cut. Shorten it.",

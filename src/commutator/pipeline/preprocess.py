@@ -46,6 +46,10 @@ _MAX_SALT_CHARACTERS = 4096
 # No real text has this many characters a token, so longer text is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 128
 _MAX_PAIR_CHARACTERS_PER_TOKEN = 32
+# A text with more characters for each token of the context is unlikely to fit, so it is first counted in pieces.
+_USUAL_CHARACTERS_PER_TOKEN = 8
+# Cutting a text changes only the tokens around the cut.
+_MAX_TOKENS_FROM_A_CUT = 256
 # These options of OpenAI and vLLM would change the answer, except with the values listed.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
@@ -80,6 +84,7 @@ class Preprocessor:
         """It blocks, and may wait for calls that `loop` makes to a worker."""
         self._spec = spec
         self.max_characters = spec.context_length * _MAX_CHARACTERS_PER_TOKEN
+        self._usual_characters = max(PIECE_CHARACTERS, spec.context_length * _USUAL_CHARACTERS_PER_TOKEN)
         self._dispatcher = dispatcher
         # Some templates print their markers through variables.
         printed = "".join([files.get(TEMPLATE_FILE, b"").decode(), *spec.special_tokens.values()])
@@ -116,7 +121,9 @@ class Preprocessor:
         if self._tokenizer:
             await asyncio.to_thread(self._tokenizer.speed_up)
 
-    async def chat_prompt(self, context: RequestContext, request: ChatRequest) -> tuple[Turn, Prompt]:
+    async def chat_prompt(
+        self, context: RequestContext, request: ChatRequest, *, must_fit: bool = True
+    ) -> tuple[Turn, Prompt]:
         if self.conversations is None:
             raise invalid("This model has no chat template, so it cannot chat. Use /v1/completions.", "messages")
         parts = await offload(context.size, media_parts, request, self._media_kinds) if self._media_kinds else []
@@ -127,7 +134,7 @@ class Preprocessor:
         turn = await offload(context.size, self.conversations.plan, request)
         salt = await offload(context.size, _salt, request) if request.cache_salt else ""
         # The template prints the special tokens that it wants.
-        tokens = await self.tokenize(context, turn.text, "messages", add_special_tokens=False, salt=salt)
+        tokens = await self.tokenize(context, turn.text, "messages", must_fit, add_special_tokens=False, salt=salt)
         if not (parts and self._media):
             return turn, Prompt(tokens)
         self._media.check_places(tokens, len(parts))
@@ -167,11 +174,31 @@ class Preprocessor:
         return turn, Prompt(rendered.tokens + pack_tokens(added), rendered.media, files=files)
 
     async def tokenize(
-        self, context: RequestContext, text: str, param: str, *, add_special_tokens: bool, salt: str = ""
+        self,
+        context: RequestContext,
+        text: str,
+        param: str,
+        must_fit: bool,
+        *,
+        add_special_tokens: bool,
+        salt: str = "",
     ) -> bytes:
+        """With `must_fit`, a text that is far longer than the context is refused early."""
         if len(text) > self.max_characters:
             raise self._too_long(f"{len(text)} characters", param)
+        if must_fit and len(text) > self._usual_characters:
+            await offload(len(text), self._check_in_pieces, text, param)
         return await self.encode(context, text, add_special_tokens=add_special_tokens, salt=salt)
+
+    def _check_in_pieces(self, text: str, param: str) -> None:
+        """The tokenizer would take seconds for millions of tokens, and hold the GIL while it hands them over."""
+        if self._tokenizer is None:
+            return
+        least = 0
+        for piece in slices(text, PIECE_CHARACTERS):
+            least += self._tokenizer.count(piece) - _MAX_TOKENS_FROM_A_CUT
+            if least > self._spec.context_length:
+                raise self._too_long(f"at least {least} tokens", param)
 
     async def encode(self, context: RequestContext, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
         """Tokenizes a text of any length."""
@@ -212,9 +239,9 @@ class Preprocessor:
             return await offload(context.size, lambda: pack_ids(check_ids(prompt, self._spec.vocab_size, param)))
         return self.check_length(await self.plain_tokens(context, prompt, param), param)
 
-    async def plain_tokens(self, context: RequestContext, prompt: str, param: str) -> bytes:
+    async def plain_tokens(self, context: RequestContext, prompt: str, param: str, *, must_fit: bool = True) -> bytes:
         """Tokenizes a text with its special tokens, which may turn out to be more than the context holds."""
-        tokens = await self.tokenize(context, prompt, param, add_special_tokens=True)
+        tokens = await self.tokenize(context, prompt, param, must_fit, add_special_tokens=True)
         first, second = tokens[:TOKEN_BYTES], tokens[TOKEN_BYTES : 2 * TOKEN_BYTES]
         if self._bos and first == second and prompt.startswith(self._bos) and not prompt.startswith(self._bos * 2):
             # The client rendered a template itself, and the tokenizer has added another BOS.

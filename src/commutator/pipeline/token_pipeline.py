@@ -118,7 +118,7 @@ class TokenPipeline(Pipeline):
         return choice
 
     async def count_tokens(self, context: RequestContext, request: ChatRequest) -> int:
-        _, prompt = await self._preprocessor.chat_prompt(context, request)
+        _, prompt = await self._preprocessor.chat_prompt(context, request, must_fit=False)
         return len(prompt.tokens) // TOKEN_BYTES
 
     async def complete(self, context: RequestContext, request: CompletionRequest) -> Generation:

@@ -10,6 +10,8 @@ from commutator.runtime.offload import VALUE_BYTES, hold, offload
 
 # A client may count a text that is too long for the model. This bounds the memory that the tokenizer takes for it.
 MAX_CHARACTERS = 2_000_000
+# The tokenizer holds the GIL while it hands their text over.
+MAX_TOKENS = 1_000_000
 
 
 class Tokenizing:
@@ -30,7 +32,7 @@ class Tokenizing:
     async def encode_chat(self, context: RequestContext, chat: ChatRequest, *, add_special_tokens: bool) -> list[int]:
         if self._preprocessor.conversations is None:
             raise invalid("This model has no chat template to render `messages` with. Send a `prompt`.", "messages")
-        _, prompt = await self._preprocessor.chat_prompt(context, chat)
+        _, prompt = await self._preprocessor.chat_prompt(context, chat, must_fit=False)
         before, after = await self.added_tokens(context) if add_special_tokens else ([], [])
         return await _listed(context, pack_tokens(before) + prompt.tokens + pack_tokens(after))
 
@@ -44,6 +46,8 @@ class Tokenizing:
         return self._added
 
     async def decode(self, context: RequestContext, token_ids: list[int]) -> str:
+        if len(token_ids) > (most := max(MAX_TOKENS, self.context_length)):
+            raise invalid(f"`tokens` may have at most {most:,} ids. Send them in parts.", "tokens")
         size = max(self._preprocessor.spec.vocab_size, self._vocabulary.size)
         context.size += VALUE_BYTES * len(token_ids)
         return await offload(context.size, lambda: self._vocabulary.decode(check_ids(token_ids, size, "tokens")))

@@ -10,10 +10,12 @@ from typing import Any
 
 import msgspec
 
-from commutator.protocol.errors import RequestError
+from commutator.protocol.errors import Fault, RequestError
 from commutator.protocol.pieces import age_new_objects
 from commutator.protocol.text import MAX_NESTING, too_deep
 
+# A dictionary grows in one step, which takes too long beyond this. No vocabulary has so many tokens to bias.
+MAX_KEYS = 500_000
 _LONGEST_RUN, _SHORTEST_RUN = 16 << 10, 256
 _TEXT_BYTES = 64 << 10
 # An element that nests deeper than this is opened, whatever its size.
@@ -47,7 +49,7 @@ def decode(text: str | bytes) -> Any:
 
 
 def decode_in_pieces(text: bytes | bytearray, owner: list[Any] | None = None) -> Any:
-    """Raises what `msgspec.json.decode` would, or a RequestError for deep nesting.
+    """Raises what `msgspec.json.decode` would, or a RequestError for deep nesting or too many keys.
 
     `owner` gets the value before it is filled, so that half a value can be freed in pieces too.
     """
@@ -96,6 +98,8 @@ class _Reader:
             while not self._take(closer):
                 self._expect(b",", f"expected ',' or '{closer.decode()}'")
                 self._add_elements(container, first, closer, depth + 1)
+                if first == b"{" and len(container) > MAX_KEYS:
+                    raise RequestError(Fault.TOO_LARGE, f"A JSON object has over {MAX_KEYS:,} keys. Send fewer.")
         return container
 
     def _add_elements(self, container: Any, opener: bytes, closer: bytes, depth: int) -> None:

@@ -12,6 +12,7 @@ import msgspec
 from commutator.protocol.errors import LEFT, LOST, NOT_STARTED, Fault, RequestError
 from commutator.runtime.heartbeat import HEARTBEAT_S, MISSED_HEARTBEATS, STUCK_S
 from commutator.runtime.network import SECRET_VARIABLE, drop_when_stalled
+from commutator.runtime.parts import encode_in_parts
 from commutator.runtime.stores.location import join_address
 from commutator.runtime.tls import PEER_HAS_NONE, ClusterTls
 from commutator.runtime.wire import (
@@ -252,22 +253,29 @@ class Connection(_Caller):
         *,
         receipt: bool = False,
         batched: bool = False,
+        large: bool = False,
     ) -> RemoteStream[T]:
         """Send the request now. The caller must close the stream.
 
         With `receipt`, an instance that was already dead or frozen ends it as NOT_STARTED, and not as LOST.
         With `batched`, it leaves at the end of this turn of the event loop, in one frame with any others.
+        With `large`, its long byte strings are not copied, and it leaves in pieces.
         """
         if not self.takes_calls:
             raise RequestError(Fault.UNAVAILABLE, "The worker has left.", code=NOT_STARTED)
-        payload = encode(request)
-        if len(payload) > MAX_PAYLOAD_BYTES:
+        payload: Any = encode_in_parts(request) if large else encode(request)
+        if (payload.size if large else len(payload)) > MAX_PAYLOAD_BYTES:
             raise RequestError(Fault.TOO_LARGE, f"The request is larger than {MAX_PAYLOAD_BYTES >> 20} MiB.")
         stream_id = next(self._stream_ids)
         stream = self._streams[stream_id] = RemoteStream(self._loop, self.send, self._cancel, stream_id, decoder.decode)
         if receipt:
             self._unreceived.add(stream_id)
-        self._outbox.append(Call(stream_id, method, payload, receipt, traceparent))
+        call = Call(stream_id, method, payload, receipt, traceparent)
+        if large:
+            self._flush()
+            self.send_parts(encode_in_parts(CallerFrame([call])))
+            return stream
+        self._outbox.append(call)
         if not batched or len(payload) > _MAX_BATCHED_BYTES or len(self._outbox) >= _MAX_BATCHED_CALLS:
             self._flush()
         elif len(self._outbox) == 1:

@@ -12,12 +12,15 @@ import logging
 import secrets
 import ssl
 import struct
+from collections import deque
 from typing import Generic, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
 
 from commutator.protocol.errors import Fault, RequestError
+from commutator.protocol.pieces import slices
+from commutator.runtime.parts import LARGE_BYTES, Parts
 from commutator.runtime.tls import ClusterTls, Session, explain, warn_once
 
 log = logging.getLogger(__name__)
@@ -124,6 +127,8 @@ class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
     ) -> None:
         self._decode = msgspec.msgpack.Decoder(frame_type).decode
         self._buffer = bytearray()
+        # This holds the rest of a large frame, and the frames behind it.
+        self._unsent: deque[bytes | memoryview] = deque()
         self._secret = secret
         self.hello = Hello(WIRE_VERSION, secrets.token_bytes(16), instance, heartbeat, tls is not None)
         self._tls = tls
@@ -158,7 +163,27 @@ class FramedProtocol(asyncio.Protocol, Generic[FrameT]):
         if not self.transport.is_closing():
             body = encode(frame)
             data = _LENGTH.pack(len(body)) + body
-            self.transport.write(self.session.encrypt(data) if self.session else data)
+            if self._unsent:
+                self._unsent.append(data)
+            else:
+                self.transport.write(self.session.encrypt(data) if self.session else data)
+
+    def send_parts(self, frame: Parts) -> None:
+        """A large frame leaves over several turns of the event loop, because encrypting it takes time."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_some)
+        self._unsent.append(_LENGTH.pack(frame.size))
+        self._unsent += (piece for part in frame for piece in slices(memoryview(part), LARGE_BYTES))
+
+    def _send_some(self) -> None:
+        room = LARGE_BYTES
+        while self._unsent and room > 0 and not self.transport.is_closing():
+            room -= len(data := self._unsent.popleft())
+            self.transport.write(self.session.encrypt(bytes(data)) if self.session else data)
+        if self.transport.is_closing():
+            self._unsent.clear()
+        elif self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_some)
 
     def decrypt(self, session: Session, data: bytes) -> bytes:
         opening = not session.established

@@ -1,6 +1,7 @@
 """Sets up what each of our processes needs: logging, limits, the event loop and signals."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -28,6 +29,8 @@ _COLLECT_AFTER_OBJECTS = 10_000
 _MAX_OPEN_FILES = 1 << 16
 _MENTION_WAIT_S = 1.0
 _EXIT_S = 2.0
+# These are the numbers of two options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up_process() -> None:
@@ -39,6 +42,14 @@ def set_up_process() -> None:
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def map_large_buffers() -> None:
+    """A mapped buffer grows without a copy. Left alone, glibc comes to keep those of up to 32 MiB on its heap."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        # Setting one also fixes the other, at a value so low that the heap would shrink after every long prompt.
+        mallopt(_M_TRIM_THRESHOLD, 16 << 20)
 
 
 class Signals:

@@ -10,7 +10,7 @@ import tokenizers
 
 from commutator.model.text.detokenizer import Vocabulary
 from commutator.model.text.tokenizer_cache import TokenizerCache, safe_markers
-from commutator.protocol.messages import pack_tokens
+from commutator.protocol.messages import TOKEN_BYTES, pack_tokens
 from commutator.protocol.pieces import slices
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool, salt: str = "") -> bytes:
         return self._encode(text, True) if add_special_tokens else self._turns.encode(text, salt)
+
+    def count(self, text: str) -> int:
+        return len(self._encode(text, False)) // TOKEN_BYTES
 
     @property
     def shortest_pair(self) -> int:
