@@ -22,7 +22,7 @@ def content():
 
 
 def nixl_agent_with(array):
-    from nixl._api import nixl_agent, nixl_agent_config
+    from nixl import nixl_agent, nixl_agent_config
 
     agent = nixl_agent(f"bare-{os.getpid()}", nixl_agent_config(backends=["UCX"]))
     agent.register_memory([(array.ctypes.data, SIZE, 0, "")], "DRAM")

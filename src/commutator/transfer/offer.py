@@ -32,7 +32,6 @@ from commutator.transfer.transports import cuda_ipc, nixl, sockets
 _RETRY_ACCEPT_S = 0.1
 _MAX_LINKS = 256
 _MAX_READS_AFTER_REFUSAL = 8
-_NIXL_SILENCE_S = 120.0
 # TLS opens with this byte, and the length of a claim never does.
 _TLS_HANDSHAKE = b"\x16"
 
@@ -126,7 +125,7 @@ class Offer:
         if claim.nixl and region.size and nixl.installed():
             with nixl.exposed(region.view) as target:
                 send_message(link, Verdict(nixl=target))
-                link.settimeout(_NIXL_SILENCE_S)
+                nixl.serve_until_readable(link)
                 sockets.wait_for_signal(link)
         else:
             cuda = claim.cuda and cuda_ipc.usable(link, region)

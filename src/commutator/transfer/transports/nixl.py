@@ -1,6 +1,8 @@
 """Transfers between hosts through NIXL, which uses RDMA where there is some."""
 
 import secrets
+import select
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +16,7 @@ from commutator.transfer.region import address_of
 
 _POLL_S = 0.0002
 _DEADLINE_S = 60.0
+_OWNER_DEADLINE_S = 120.0
 # An agent is not safe to call from several threads.
 _LOCK = threading.RLock()
 _LOCK_OF_MOVES = threading.Lock()
@@ -26,9 +29,11 @@ def installed() -> bool:
 @cache
 def _agent(role: str) -> Any:
     """An agent starts on first use, since it opens ports. It cannot be its own peer, so each role has one."""
-    from nixl._api import nixl_agent, nixl_agent_config
+    from nixl import nixl_agent, nixl_agent_config
 
-    return nixl_agent(f"commutator-{role}-{secrets.token_hex(8)}", nixl_agent_config(backends=["UCX"]))
+    # NIXL's progress thread never sleeps, and would take a core for as long as the process lives.
+    config = nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
+    return nixl_agent(f"commutator-{role}-{secrets.token_hex(8)}", config)
 
 
 @contextmanager
@@ -49,6 +54,18 @@ def exposed(view: memoryview) -> Iterator[NixlTarget]:
         with _LOCK:
             metadata = agent.get_partial_agent_metadata(registration, inc_conn_info=True)
         yield NixlTarget(metadata, address_of(view))
+
+
+def serve_until_readable(link: socket.socket) -> None:
+    """Without RDMA, the owner must answer each read and write. Asking for notifications makes its agent do so."""
+    poller, deadline_s = select.poll(), time.monotonic() + _OWNER_DEADLINE_S
+    poller.register(link, select.POLLIN)
+    while not poller.poll(0):
+        if time.monotonic() > deadline_s:
+            raise ConnectionError("NIXL did not finish the transfer")
+        with _LOCK:
+            _agent("owner").get_new_notifs()
+        time.sleep(_POLL_S)
 
 
 @contextmanager
