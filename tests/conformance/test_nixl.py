@@ -19,5 +19,5 @@ async def test_another_host_reads_and_writes_through_nixl(monkeypatch):
     assert np.array_equal(again, source[1:])
     # An agent that polls would use all of this time, whatever the machine's speed.
     before_s = time.process_time()
-    time.sleep(1)  # noqa: ASYNC251
+    time.sleep(1)
     assert time.process_time() - before_s < 0.2
