@@ -58,7 +58,7 @@ def test_the_published_rules_follow_a_prefix_into_host_memory(mode):
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "speedup", "host_blocks"), [(4, 8, 1.0, 5120), (8, 6, 1.0, 5120), (8, 6, 1.0, 0)]
+    ("before", "after", "speedup", "host_blocks"), [(4, 8, 1.0, 5120), (8, 6, 1.0, 5120), (8, 6, 1.5, 0)]
 )
 def test_pulls_halve_what_is_computed_again_when_the_fleet_changes(before, after, speedup, host_blocks):
     trace = [request for request in agent_trace(1, speedup) if request.timestamp < 660_000]
