@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from commutator.cli.simulate import simulate
 from commutator.protocol.errors import SetupError
 from commutator.router.router import Router
 from commutator.scheduling.scheduler import Scheduler
+from commutator.simulation.agents import agent_trace
 from commutator.simulation.baselines import MODES
 from commutator.simulation.cluster import Replay
 from commutator.simulation.results import find_capacity
@@ -75,6 +77,15 @@ def test_kv_beats_the_published_rules_on_agent_traffic():
     assert results["kv"] == study_mode(study, "kv").summary
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_higher_speedup_of_agents_only_adds_requests(seed):
+    fewer, more = (
+        Counter((request.input_length, request.output_length) for request in agent_trace(seed, speedup))
+        for speedup in (1, 1.02)
+    )
+    assert fewer < more
+
+
 @pytest.mark.parametrize("start", [0.01, 1, 7.2, 500])
 def test_capacity_is_found_from_any_start(start):
     assert 7 / 1.02 <= find_capacity(lambda speedup: float(speedup <= 7), start) <= 7
@@ -137,3 +148,14 @@ def test_prefill_workers_are_tried_split_and_unsplit(tmp_path, capsys):
     assert (results["kv"]["split"], results["kv+always"]["split"]) == (0, 1)
     assert 0 < results["kv+auto"]["split"] < 1
     assert results["kv+always"]["reuse"] == 0
+
+
+def test_the_widest_table_cuts_nothing_in_80_columns(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    request = {"input_length": 8192, "output_length": 10}
+    lines = [{**request, "timestamp": n, "hash_ids": list(range(16 * n, 16 * n + 16))} for n in range(40)]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, [*lines, {**lines[0], "input_length": 99999999}])))
+    assert simulate([str(tmp_path / "t"), "--workers", "1:2", "--prefill-workers", "1", "--capacity"]) == 0
+    table = capsys.readouterr().out
+    assert "…" not in table
+    assert all(word in table for word in ("kv+auto", "kv+always", "Worker-hours", "Refused", "Capacity"))

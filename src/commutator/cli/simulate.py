@@ -24,7 +24,7 @@ from commutator.simulation.trace import read_trace
 from commutator.tenancy.tenant import Config
 
 _DEFAULT_MODES = ["kv", *BASELINES, "round-robin"]
-_COLUMNS = {
+_MEASURES = {
     "mean_ttft_ms": ("Mean TTFT", "{:,.0f} ms"),
     "p99_ttft_ms": ("p99 TTFT", "{:,.0f} ms"),
     "mean_itl_ms": ("Mean ITL", "{:,.1f} ms"),
@@ -175,7 +175,7 @@ def _table(study: Study, findings: dict[str, Finding]) -> Table:
     shown = {"split": prefill > 0, "worker_hours": least is not None}
     for key in ("host_reuse", "disk_reuse", "peer_reuse", "refused"):
         shown[key] = any(finding.summary[key] for finding in findings.values())
-    keys = [key for key in _COLUMNS if key in first and shown.get(key, True)]
+    keys = [key for key in _MEASURES if key in first and shown.get(key, True)]
     size = f"{'' if least is None else f'{least + prefill} to '}{study.cluster.workers + prefill}"
     title = f"{first['requests']:,} requests on {size} workers, at speed-up {study.speedup:g}"
     caption = f"Good: first token within {study.goals.ttft_ms:,} ms, then {study.goals.itl_ms} ms a token."
@@ -184,15 +184,21 @@ def _table(study: Study, findings: dict[str, Finding]) -> Table:
         caption += f" In the modes with a +, {prefill} of the workers only prefill."
     if shown["refused"]:
         caption += " A request is refused if it fits in no cache, or would wait too long. Latencies leave those out."
-    table = Table("Mode", *(Column(_COLUMNS[key][0], justify="right") for key in keys), title=title, caption=caption)
-    for mode, finding in findings.items():
-        table.add_row(mode, *(_COLUMNS[key][1].format(finding.summary[key]) for key in keys))
+    # The measures are too many to stand side by side in 80 columns.
+    table = Table(
+        "", *(Column(mode, justify="right", overflow="fold") for mode in findings), title=title, caption=caption
+    )
+    for key in keys:
+        label, form = _MEASURES[key]
+        table.add_row(label, *(form.format(finding.summary[key]) for finding in findings.values()))
     return table
 
 
 def _tenants_table(mode: str, finding: Finding) -> Table:
     keys = ("mean_ttft_ms", "p99_ttft_ms", "good", "refused", "share")
-    table = Table("Tenant", *(Column(_COLUMNS[key][0], justify="right") for key in keys), title=f"Tenants, with {mode}")
+    table = Table(
+        "Tenant", *(Column(_MEASURES[key][0], justify="right") for key in keys), title=f"Tenants, with {mode}"
+    )
     for name, summary in finding.tenants.items():
-        table.add_row(Text(name or "(none)"), *(_COLUMNS[key][1].format(summary[key]) for key in keys))
+        table.add_row(Text(name or "(none)"), *(_MEASURES[key][1].format(summary[key]) for key in keys))
     return table
