@@ -35,6 +35,7 @@ from tests.support.commands import Command, environment_in, free_ports, worker_m
 from tests.support.hub import write_chat_folder
 from tests.support.models import write_random_model
 from tests.support.servers import Etcd
+from tests.support.shared_memory import left_in_shared_memory
 from tests.support.waiting import wait_for
 
 ROLES = ("decode", "decode", "decode", "prefill", "prefill")
@@ -245,7 +246,7 @@ async def _under_faults(cluster, traffic, requests, rng):
 
 def soak(folder, requests, seed):
     """Returns its figures, having checked them."""
-    segments, started_s = set(Path("/dev/shm").iterdir()), time.monotonic()
+    started_s = time.monotonic()
     with ExitStack() as exits:
         cluster = Cluster(folder, exits)
         traffic = Traffic(cluster, seed)
@@ -296,9 +297,7 @@ def soak(folder, requests, seed):
         deadline_s = time.monotonic() + 45
         while left := left_over():
             assert time.monotonic() < deadline_s, left
-        maps = [area.path for one in cluster.workers for area in psutil.Process(one.process.pid).memory_maps()]
-        assert not [path for path in maps if "commutator-tr" in path]
-        assert set(Path("/dev/shm").iterdir()) <= segments
+        assert not left_in_shared_memory(psutil.Process(one.process.pid) for one in cluster.workers)
         # The simulated engine checks each block that it is given.
         assert not [one.log for one in cluster.commands if "Traceback" in one.log or "another prompt's" in one.log]
     return figures

@@ -4,12 +4,12 @@ import itertools
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 
 from tests.support.commands import free_ports, worker_metric
 from tests.support.media import asking, picture, write_image_model
+from tests.support.shared_memory import left_in_shared_memory
 from tests.support.waiting import wait_for
 
 COLOURS = [(red, 0, blue) for red in range(0, 250, 25) for blue in range(0, 250, 50)]
@@ -18,7 +18,6 @@ COLOURS = [(red, 0, blue) for red in range(0, 250, 25) for blue in range(0, 250,
 def test_no_request_is_lost_and_nothing_is_left(start, tmp_path):
     model, status_port = write_image_model(tmp_path / "model"), free_ports(6)
     roles = ("--workers", 2, "--prefill-workers", 2, "--encode-workers", 2, "--split", "always")
-    segments = set(Path("/dev/shm").iterdir())
     server = start(
         "serve", model, *roles, "--http-port", 0, "--status-port", status_port, "--", "--kv-cache-blocks", 64
     )
@@ -60,5 +59,4 @@ def test_no_request_is_lost_and_nothing_is_left(start, tmp_path):
     for worker in range(4):
         wait_for(lambda: worker_metric(status_port + worker, "kv_used_blocks") == 0)  # noqa: B023
     assert worker_metric(status_port + 1, 'prompt_tokens_total{source="transfer"}') > 0
-    assert set(Path("/dev/shm").iterdir()) <= segments
-    assert not [area for child in server.descendants() for area in child.memory_maps() if "commutator-tr" in area.path]
+    assert not left_in_shared_memory(server.descendants())
