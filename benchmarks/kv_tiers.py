@@ -79,6 +79,7 @@ def after_a_restart(cluster):
     first = cluster.round()
     worker.terminate()
     worker.wait()
+    cluster.processes.remove(worker)
     cluster.add_worker()
     return first, cluster.round()
 

@@ -49,7 +49,10 @@ async def measure(url, flags):
         await asyncio.gather(*map(long_prompt, delays_s))
         for task in answers:
             task.cancel()
-    return statistics.mean(gaps_ms), statistics.quantiles(gaps_ms, n=100)[98], statistics.mean(first_tokens_s)
+    # A fast engine makes so many tokens that the pauses are fewer than one gap in a hundred.
+    p99 = statistics.quantiles(gaps_ms, n=100)[98]
+    gaps = f"mean {statistics.mean(gaps_ms):.0f} ms, p99 {p99:.0f} ms, longest {max(gaps_ms):,.0f} ms"
+    return gaps, statistics.mean(first_tokens_s)
 
 
 if __name__ == "__main__":
@@ -64,5 +67,5 @@ if __name__ == "__main__":
         with deployment() as started:
             started.start(*started.commutator, "in=http", flags.model, "--http-port", started.port, *layout)
             started.wait_for_line("Ready: ")
-            mean, p99, first_s = asyncio.run(measure(f"http://127.0.0.1:{started.port}/v1/completions", flags))
-        print(f"{name:<22} between tokens: mean {mean:.0f} ms, p99 {p99:.0f} ms; first token {first_s:.1f} s")
+            gaps, first_s = asyncio.run(measure(f"http://127.0.0.1:{started.port}/v1/completions", flags))
+        print(f"{name:<22} between tokens: {gaps}; first token {first_s:.1f} s")
