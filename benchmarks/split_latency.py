@@ -49,7 +49,7 @@ async def measure(url, flags):
         await asyncio.gather(*map(long_prompt, delays_s))
         for task in answers:
             task.cancel()
-    # A fast engine makes so many tokens that the pauses are fewer than one gap in a hundred.
+    # With a fast engine the pauses are too rare to show in the p99, so the longest gap is given too.
     p99 = statistics.quantiles(gaps_ms, n=100)[98]
     gaps = f"mean {statistics.mean(gaps_ms):.0f} ms, p99 {p99:.0f} ms, longest {max(gaps_ms):,.0f} ms"
     return gaps, statistics.mean(first_tokens_s)
