@@ -17,8 +17,15 @@ from light_client import KEY
 
 PEERS = Path(__file__).parents[1] / ".peers"
 DYNAMO_PYTHON = PEERS / "dynamo" / "bin" / "python"
-OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-OPENER.addheaders.append(("authorization", f"Bearer {KEY}"))
+
+
+def _opener(tls=None):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
+    opener.addheaders.append(("authorization", f"Bearer {KEY}"))
+    return opener
+
+
+OPENER = _opener()
 
 
 class Deployment:
@@ -70,11 +77,12 @@ class Deployment:
             time.sleep(0.05)
         raise ChildProcessError("a process ended")
 
-    def wait_until_listed(self, workers=None):
+    def wait_until_listed(self, workers=None, tls=None):
         """Only commutator's /health counts workers."""
-        url = f"http://127.0.0.1:{self.port}/{'health' if workers else 'v1/models'}"
+        url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}/{'health' if workers else 'v1/models'}"
+        opener = _opener(tls)
         for _ in range(240):
-            with suppress(OSError), OPENER.open(url, timeout=5) as response:
+            with suppress(OSError), opener.open(url, timeout=5) as response:
                 page = json.load(response)
                 if workers and sum(model["workers"] for model in page["models"].values()) == workers:
                     time.sleep(1)  # For the faster tokenizer, which loads after that.

@@ -10,6 +10,7 @@ import http.client
 import json
 import multiprocessing
 import socket
+import ssl
 import statistics
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import trustme
 from deployments import deployment, raw_request
 from large_inputs import MODEL, PROSE, chat, cpu_clock, images, memory_rise
 
@@ -28,6 +30,7 @@ MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 TEXT = PROSE.take(100_000)
 # The watched stream alone takes less of a core than this.
 CALM = 0.2
+HOST = "127.0.0.1"
 
 
 def text(characters):
@@ -134,10 +137,15 @@ CASES = {
 }
 
 
-def watch(port, pid, pipe):
+def connect(port, tls):
+    plain = socket.create_connection((HOST, port), timeout=300)
+    return tls.wrap_socket(plain, server_hostname=HOST) if tls else plain
+
+
+def watch(port, tls, pid, pipe):
     """Reads a stream in a process of its own. Each question on the pipe gets the longest gaps since the last."""
     while True:
-        with socket.create_connection(("127.0.0.1", port)) as stream:
+        with connect(port, tls) as stream:
             stream.sendall(raw_request(CHAT, chat("Hi", model="paced", max_tokens=100_000, stream=True)))
             longest_s, before = (0.0, 0.0), None
             while stream.recv(1 << 16):
@@ -150,8 +158,9 @@ def watch(port, pid, pipe):
                     longest_s = 0.0, 0.0
 
 
-def post(port, path, content):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+def post(port, tls, path, content):
+    connection = http.client.HTTPConnection(HOST, port)
+    connection.sock = connect(port, tls)
     connection.request("POST", path, content, {"content-encoding": "gzip"} if content[:2] == b"\x1f\x8b" else {})
     response = connection.getresponse()
     start = response.read(300)
@@ -170,13 +179,13 @@ def wait_until_calm(pid):
             return
 
 
-def measure(port, pid, watcher, path, status, contents):
+def measure(port, tls, pid, watcher, path, status, contents):
     """Both gaps in ms, the time until the last answer in s, and the rise in memory in MB."""
     watcher.send(None)
     watcher.recv()
     with memory_rise(pid) as rise_mb, ThreadPoolExecutor(len(contents)) as clients:
         started_s = time.monotonic()
-        for answer in clients.map(lambda content: post(port, path, content), contents):
+        for answer in clients.map(lambda content: post(port, tls, path, content), contents):
             assert answer[0] == status, answer
         took_s = time.monotonic() - started_s
         wait_until_calm(pid)
@@ -192,17 +201,26 @@ def start_workers(side):
     side.start(*run, "in=dyn://a.text.c", "out=echo_full", "--model-name=text")
 
 
+def new_certificate(folder):
+    """Returns a client's context, and the frontend's flags."""
+    authority, tls, path = trustme.CA(), ssl.create_default_context(), Path(folder, "certificate.pem")
+    authority.configure_trust(tls)
+    authority.issue_cert(HOST).private_key_and_cert_chain_pem.write_to_path(path)
+    return tls, ["--tls-cert", path]
+
+
 @contextmanager
-def fresh_frontend(side):
+def fresh_frontend(side, https):
     """One that has served large requests keeps some of their memory, which would hide the next one's."""
     with tempfile.TemporaryDirectory() as state:
-        frontend = side.start(*side.our_frontend(), "--state-dir", state)
-        side.wait_until_listed(3)
+        tls, flags = new_certificate(state) if https else (None, [])
+        frontend = side.start(*side.our_frontend(), "--state-dir", state, *flags)
+        side.wait_until_listed(3, tls)
         watcher, other_end = multiprocessing.Pipe()
-        reader = multiprocessing.Process(target=watch, args=(side.port, frontend.pid, other_end), daemon=True)
+        reader = multiprocessing.Process(target=watch, args=(side.port, tls, frontend.pid, other_end), daemon=True)
         reader.start()
         wait_until_calm(frontend.pid)
-        yield frontend.pid, watcher
+        yield tls, frontend.pid, watcher
         reader.kill()
         frontend.kill()
         frontend.wait()
@@ -213,6 +231,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[""], help="the cases whose label has one of these texts")
+    parser.add_argument("--https", action="store_true", help="the frontend serves HTTPS")
     flags = parser.parse_args()
     print("| Beside | Status | Longest gap (ms) | With the frontend running (ms) | Answered in (s) | Memory (MB) |")
     with deployment() as side:
@@ -221,7 +240,7 @@ if __name__ == "__main__":
             if any(text in label for text in flags.only):
                 made = make()
                 contents = made if isinstance(made, list) else [made if isinstance(made, bytes) else encoded(made)]
-                with fresh_frontend(side) as frontend:
+                with fresh_frontend(side, flags.https) as frontend:
                     rounds = [measure(side.port, *frontend, path, status, contents) for _ in range(flags.rounds)]
                 gap, running, took_s, _ = map(statistics.median, zip(*rounds, strict=True))
                 print(

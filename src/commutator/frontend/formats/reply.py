@@ -9,6 +9,7 @@ import msgspec
 
 from commutator.frontend.formats.answers import Answer
 from commutator.pipeline.generation import Delta, Generation, Usage
+from commutator.protocol import pieces
 from commutator.protocol.chunks import TokenLogprobs
 from commutator.protocol.errors import Fault, RequestError
 
@@ -32,6 +33,9 @@ def new_id(prefix: str) -> str:
 
 class Reply(ABC):
     """Writes the response to one request, whole or as server-sent events."""
+
+    # The opening and the closing events repeat this much of the request.
+    repeated_bytes = 0
 
     @abstractmethod
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]: ...
@@ -135,4 +139,5 @@ class BlockReply(Reply):
 
 
 def typed_event(kind: str, **fields: Any) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
+    # Unlike formatting, joining lets go of the GIL while it copies a long event.
+    return b"".join((b"event: %b\ndata: " % kind.encode(), pieces.encode({"type": kind, **fields}), b"\n\n"))

@@ -89,8 +89,9 @@ class ResponsesReply(BlockReply):
         super().__init__()
         repeated = {name: request.body.get(name, default) for name, default in _REPEATED.items()}
         if context.size >= INLINE_BYTES:
-            # Three events repeat them, and those are made on the event loop.
+            # Three events repeat them, so they are encoded only once.
             repeated = {name: msgspec.Raw(encode(value)) for name, value in repeated.items()}
+            self.repeated_bytes = sum(map(len, repeated.values()))
         head = {
             "id": context.id,
             "object": "response",

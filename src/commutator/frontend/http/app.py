@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from commutator.frontend.apis import APIS
 from commutator.frontend.formats.api import Prepared
 from commutator.frontend.formats.responses_history import STORAGE_OFF
-from commutator.frontend.http.event_stream import EventStream
 from commutator.frontend.http.exchange import METHOD_NOT_ALLOWED, Exchange
 from commutator.frontend.http.lora_routes import LORA_PATH, LORAS, LoraRequest, Loras
 from commutator.frontend.http.pages import MODEL_PATH, Pages, Visit
@@ -180,9 +179,7 @@ class App:
                 pipeline = await self._catalog.find(context, request.model, api.task, request.body)
                 result = await api.prepare(context, pipeline, request)
                 if isinstance(result, Prepared) and result.stream:
-                    context.streamed, reply, generation = True, result.reply, result.generation
-                    events = exchange.events = EventStream(http, reply, generation, exchange.start_response)
-                    events.end(reply.closing_events(await generation.run(events)))
+                    await exchange.send_events(result.reply, result.generation)
                 else:
                     await exchange.send_json(await result.whole(context) if isinstance(result, Prepared) else result)
                 return

@@ -1,10 +1,11 @@
 """Keeps a frontend's client connections within its limit of open files."""
 
-import asyncio
 import logging
 import resource
 import time
 from collections import OrderedDict
+
+from commutator.frontend.http.paced_transport import PacedTransport
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +21,11 @@ class Capacity:
         self._max_connections = max(8, self._open_files - max(48, self._open_files // 4))
         # Requests may not take every place. A probe needs one, and a new client needs time to send its request.
         self.max_requests = self._max_connections * 7 // 8
-        self.connections: set[asyncio.Transport] = set()
-        self.idle: OrderedDict[asyncio.Transport, None] = OrderedDict()
+        self.connections: set[PacedTransport] = set()
+        self.idle: OrderedDict[PacedTransport, None] = OrderedDict()
         self._next_warning_s = 0.0
 
-    def add(self, transport: asyncio.Transport) -> None:
+    def add(self, transport: PacedTransport) -> None:
         if len(self.connections) >= self._max_connections:
             self._warn()
             # A client that is still reading the end of its answer must not lose it.
@@ -34,7 +35,7 @@ class Capacity:
         self.connections.add(transport)
         self.idle[transport] = None
 
-    def remove(self, transport: asyncio.Transport) -> None:
+    def remove(self, transport: PacedTransport) -> None:
         self.connections.discard(transport)
         self.idle.pop(transport, None)
 

@@ -10,6 +10,7 @@ import httptools
 
 from commutator.frontend.http.capacity import Capacity
 from commutator.frontend.http.flusher import Flusher
+from commutator.frontend.http.paced_transport import PacedTransport
 from commutator.frontend.http.request import HttpRequest, response_head
 
 Handler: TypeAlias = Callable[[HttpRequest], Awaitable[None]]
@@ -26,7 +27,7 @@ _MAX_PIPELINED = 16
 class Connection(asyncio.Protocol):
     """Runs the handler on each request in turn, in a task of its own. The `on_` methods are the parser's callbacks."""
 
-    transport: asyncio.Transport
+    transport: PacedTransport
 
     def __init__(self, handler: Handler, capacity: Capacity, flusher: Flusher) -> None:
         self._handler = handler
@@ -48,8 +49,6 @@ class Connection(asyncio.Protocol):
         self._timer: asyncio.Handle | None = None
         self._timer_s = 0.0
         self._reading = True
-        # The client has not read what it was sent.
-        self._behind = False
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)
@@ -58,12 +57,13 @@ class Connection(asyncio.Protocol):
         return parser
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport = PacedTransport(cast(asyncio.Transport, transport), self._catch_up)
         self.capacity.add(self.transport)
         self._close_in(HEAD_TIMEOUT_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.capacity.remove(self.transport)
+        self.transport.connection_lost()
         if self._timer:
             self._timer.cancel()
         if self._answering:
@@ -137,12 +137,12 @@ class Connection(asyncio.Protocol):
                 self._after(request)
 
     def pause_writing(self) -> None:
-        self._behind = True
-        if self._answering:
-            self._answering.client_keeps_up = False
+        self.transport.pause_writing()
 
     def resume_writing(self) -> None:
-        self._behind = False
+        self.transport.resume_writing()
+
+    def _catch_up(self) -> None:
         if self._answering:
             self._answering.client_caught_up()
         self._advance()
@@ -165,7 +165,7 @@ class Connection(asyncio.Protocol):
             self.transport.close()
 
     def _advance(self) -> None:
-        if self._waiting and self._answering is None and not (self._behind or self.transport.is_closing()):
+        if self._waiting and self._answering is None and not (self.transport.behind or self.transport.is_closing()):
             request = self._answering = self._waiting.popleft()
             self._deadline_s = None
             self.capacity.idle.pop(self.transport, None)
@@ -177,9 +177,9 @@ class Connection(asyncio.Protocol):
     def regulate_reading(self) -> None:
         unread_bytes = self._incoming.unread_bytes if self._incoming else 0
         reading = unread_bytes <= _MAX_UNREAD_BYTES and len(self._waiting) <= _MAX_PIPELINED
-        if reading != self._reading and not self.transport.is_closing():
+        if reading != self._reading:
             self._reading = reading
-            (self.transport.resume_reading if reading else self.transport.pause_reading)()
+            self.transport.set_reading(reading)
 
     async def _answer(self, request: HttpRequest) -> None:
         try:

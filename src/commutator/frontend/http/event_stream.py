@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from commutator.frontend.formats.reply import Reply
+from commutator.frontend.http.paced_transport import PIECE_BYTES
 from commutator.frontend.http.request import HttpRequest
 from commutator.pipeline.generation import Delta, Generation, Sink
 
@@ -15,9 +16,11 @@ class EventStream(Sink):
 
     __slots__ = ("_ends_at_once", "_event", "_headers", "_http", "_opening", "has_output", "reply")
 
-    def __init__(self, http: HttpRequest, reply: Reply, generation: Generation, headers: Callable[[], bytes]) -> None:
+    def __init__(
+        self, http: HttpRequest, reply: Reply, generation: Generation, opening: bytes, headers: Callable[[], bytes]
+    ) -> None:
         self._http = http
-        self._opening = reply.opening_events(generation)
+        self._opening = opening
         self._event = reply.event
         self.reply = reply
         # This is None once the response has started.
@@ -53,4 +56,9 @@ class EventStream(Sink):
         headers, self._headers, self.has_output = self._headers, None, True
         assert headers is not None
         self._http.start_stream(_HEADERS + headers())
-        return self._opening
+        opening, self._opening = self._opening, b""
+        if len(opening) <= PIECE_BYTES:
+            return opening
+        # Joining it to the next event would copy it.
+        self._http.write(opening)
+        return b""

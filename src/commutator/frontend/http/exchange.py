@@ -8,12 +8,13 @@ from typing import Any
 from commutator.frontend.apis import APIS
 from commutator.frontend.formats import openai
 from commutator.frontend.formats.api import Api, new_context
-from commutator.frontend.formats.reply import STATUS
+from commutator.frontend.formats.reply import STATUS, Reply
 from commutator.frontend.http.event_stream import EventStream
 from commutator.frontend.http.pages import ASK_FOR_KEY
 from commutator.frontend.http.request import JSON, HttpRequest
 from commutator.frontend.http.stored_routes import Download
 from commutator.frontend.tenants.gate import Admission
+from commutator.pipeline.generation import Generation
 from commutator.protocol.errors import RequestError
 from commutator.protocol.pieces import encode
 from commutator.runtime.offload import offload
@@ -66,6 +67,13 @@ class Exchange:
     async def send_json(self, value: Any) -> None:
         body = await offload(self.context.size, encode, value)
         self.http.send(200, JSON + self.start_response(), body)
+
+    async def send_events(self, reply: Reply, generation: Generation) -> None:
+        self.context.streamed = True
+        opening = await offload(reply.repeated_bytes, reply.opening_events, generation)
+        events = self.events = EventStream(self.http, reply, generation, opening, self.start_response)
+        usage = await generation.run(events)
+        events.end(await offload(reply.repeated_bytes, reply.closing_events, usage))
 
     def fail(self, error: RequestError, allowed: Iterable[str]) -> None:
         if self.events and self.events.has_output:

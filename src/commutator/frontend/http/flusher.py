@@ -3,8 +3,10 @@
 import asyncio
 from typing import TypeAlias
 
+from commutator.frontend.http.paced_transport import PacedTransport
+
 # This holds a connection, and the bytes that wait for it.
-Outbox: TypeAlias = tuple[asyncio.Transport, list[bytes]]
+Outbox: TypeAlias = tuple[PacedTransport, list[bytes]]
 
 
 class Flusher:
@@ -19,9 +21,8 @@ class Flusher:
     def _flush(self) -> None:
         try:
             for transport, parts in self.due:
-                # uvloop refuses a write to a socket that has just failed. The request learns of that as a disconnect.
-                if parts and not transport.is_closing():
+                if parts:
                     transport.write(b"".join(parts))
-                parts.clear()
+                    parts.clear()
         finally:
             self.due.clear()

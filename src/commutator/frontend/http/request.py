@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import httptools
 import msgspec
 
+from commutator.frontend.http.paced_transport import PIECE_BYTES
 from commutator.protocol.errors import Fault, RequestError
 
 if TYPE_CHECKING:
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
 JSON = b"content-type: application/json\r\n"
 _encode = msgspec.json.Encoder().encode
 _LAST_CHUNK = b"0\r\n\r\n"
-# A longer body is written apart from its head, since joining them would copy it.
-_COPIED_BYTES = 256 << 10
 
 
 class ClientGone(Exception):
@@ -42,8 +41,8 @@ class HttpRequest:
 
     __slots__ = (
         "_chunked", "_connection", "_expects_continue", "_held", "_on_leaving", "_pieces", "_transport",
-        "_unsent", "_waiter", "answered", "body_ended", "client_keeps_up", "extra_headers", "headers", "keep_alive",
-        "left", "method", "path", "query", "responding", "unread_bytes",
+        "_unsent", "_waiter", "answered", "body_ended", "extra_headers", "headers", "keep_alive", "left",
+        "method", "path", "query", "responding", "unread_bytes",
     )  # fmt: skip
 
     def __init__(
@@ -78,7 +77,6 @@ class HttpRequest:
         # These go into the response, whatever it turns out to be.
         self.extra_headers = b""
         self.body_ended = self.responding = self.answered = self.left = False
-        self.client_keeps_up = True
 
     def check_capacity(self) -> None:
         if not self._connection.capacity.admits_request():
@@ -96,7 +94,7 @@ class HttpRequest:
         """Returns a piece of the body, and whether more follow."""
         if self._expects_continue and not self.body_ended:
             self._expects_continue = False
-            self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         while not (self._pieces or self.body_ended or self.left):
             await self._wait()
         if self.left:
@@ -117,11 +115,12 @@ class HttpRequest:
     def send(self, status: int, headers: bytes, body: bytes = b"") -> None:
         length = b"" if status == HTTPStatus.NO_CONTENT else b"content-length: %d\r\n" % len(body)
         head, body = self._head(status, headers + length), b"" if self.method == "HEAD" else body
-        if len(body) > _COPIED_BYTES:
-            self._write(head)
-            self._write(body)
+        # Joining a long body to its head would copy it.
+        if len(body) > PIECE_BYTES:
+            self._transport.write(head)
+            self._transport.write(body)
         else:
-            self._write(head + body)
+            self._transport.write(head + body)
         self._end()
 
     def start_stream(self, headers: bytes, length: int | None = None) -> None:
@@ -133,7 +132,9 @@ class HttpRequest:
 
     def write(self, part: bytes) -> bool:
         """Returns False if the writer should `drain` first. All the parts of one turn of the loop leave together."""
-        if part:
+        if len(part) > PIECE_BYTES:
+            self._write_long(part)
+        elif part:
             if not self._unsent:
                 flusher = self._connection.flusher
                 if not flusher.due:
@@ -141,7 +142,7 @@ class HttpRequest:
                 flusher.due.append((self._transport, self._unsent))
             self._unsent.append(self._held + self._framed(part))
             self._held = b""
-        return self.client_keeps_up
+        return not self._transport.behind
 
     def hold(self, part: bytes) -> None:
         """Takes a part that another will soon follow, so that the two can share a write."""
@@ -154,7 +155,8 @@ class HttpRequest:
             return lambda text: self.write(before + _encode(text) + after)
         chunk = b"%%x\r\n%b%%b%b\r\n" % (before.replace(b"%", b"%%"), after.replace(b"%", b"%%"))
         size, unsent, flusher = len(before) + len(after), self._unsent, self._connection.flusher
-        due, outbox = flusher.due, (self._transport, unsent)
+        due, transport = flusher.due, self._transport
+        outbox = transport, unsent
 
         def write(text: str) -> bool:
             if not unsent:
@@ -163,21 +165,34 @@ class HttpRequest:
                 due.append(outbox)
             value = _encode(text)
             unsent.append(chunk % (size + len(value), value))
-            return self.client_keeps_up
+            return not transport.behind
 
         return write
 
     def end_stream(self, part: bytes = b"") -> None:
-        self._write(b"".join([*self._unsent, self._held, self._framed(part), _LAST_CHUNK if self._chunked else b""]))
+        if len(part) > PIECE_BYTES:
+            self._write_long(part)
+            part = b""
+        self._transport.write(
+            b"".join([*self._unsent, self._held, self._framed(part), _LAST_CHUNK if self._chunked else b""])
+        )
         self._unsent.clear()
         self._end()
+
+    def _write_long(self, part: bytes) -> None:
+        """Frames the part without copying it."""
+        before, after = (b"%x\r\n" % len(part), b"\r\n") if self._chunked else (b"", b"")
+        for data in (b"".join([*self._unsent, self._held, before]), part, after):
+            self._transport.write(data)
+        self._unsent.clear()
+        self._held = b""
 
     def _framed(self, part: bytes) -> bytes:
         return b"%x\r\n%b\r\n" % (len(part), part) if self._chunked and part else part
 
     async def drain(self) -> None:
         """Waits until the client has read most of what it was sent, or has left."""
-        while not (self.client_keeps_up or self.left):
+        while self._transport.behind and not self.left:
             await self._wait()
 
     def _head(self, status: int, headers: bytes) -> bytes:
@@ -187,10 +202,6 @@ class HttpRequest:
             self.keep_alive = False
         closing = b"" if self.keep_alive else b"connection: close\r\n"
         return response_head(status, headers + self.extra_headers + closing)
-
-    def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
 
     def _end(self) -> None:
         self.answered = True
@@ -224,7 +235,6 @@ class HttpRequest:
         self._wake()
 
     def client_caught_up(self) -> None:
-        self.client_keeps_up = True
         self._wake()
 
     def client_left(self) -> None:

@@ -15,6 +15,7 @@ from commutator.frontend.http.connection import Connection
 from commutator.frontend.http.cors import Cors
 from commutator.frontend.http.flusher import Flusher
 from commutator.frontend.http.options import ANY_ORIGIN, HttpInput
+from commutator.frontend.http.paced_transport import PacedTransport
 from commutator.frontend.monitoring.monitor import Monitor
 from commutator.frontend.monitoring.siblings import Siblings
 from commutator.frontend.tenants.gate import Gate
@@ -115,7 +116,7 @@ class HttpServer:
                 await _close(capacity.connections)
 
 
-async def _close(connections: set[asyncio.Transport]) -> None:
+async def _close(connections: set[PacedTransport]) -> None:
     try:
         for connection in list(connections):
             connection.close()
