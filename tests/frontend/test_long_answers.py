@@ -6,12 +6,14 @@ import random
 import re
 import socket
 import ssl
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
 import uvloop
 
 from commutator.frontend.http.paced_transport import PIECE_BYTES, PacedTransport
+from commutator.runtime.offload import HUGE_BYTES, INLINE_BYTES, offload
 from tests.support.engines import spec_for
 from tests.support.servers import write_certificates
 from tests.support.stack import open_stack
@@ -99,6 +101,35 @@ def test_it_comes_whole_before_the_connection_closes(run, connected, stream):
             assert await reader.read() == b""
 
     run(test())
+
+
+@pytest.mark.parametrize("connected", ["http"], indirect=True)
+def test_it_comes_whole_to_a_client_that_has_closed_its_own_half(run, connected):
+    async def test():
+        async with connected() as (_, reader, writer):
+            writer.write(asking(stream=False))
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write_eof()
+            check(await reader.read(), stream=False)
+
+    run(test())
+
+
+async def test_the_last_token_does_not_wait_for_other_large_requests(stack):
+    await stack.add_worker(spec_for("echo_full", None, "--delay-ms", 50))
+    body = {"input": "a b c d e f", "metadata": {"a": LONG}, "stream": True}
+    free, others, received = threading.Event(), [], bytearray()
+    try:
+        async with asyncio.timeout(30), stack.http.stream("POST", "/v1/responses", json=body) as response:
+            others = [asyncio.create_task(offload(size, free.wait)) for size in (INLINE_BYTES, HUGE_BYTES)]
+            async for piece in response.aiter_bytes():
+                received += piece
+                if b"response.output_text.done" in received[-100_000:]:
+                    free.set()
+    finally:
+        free.set()
+        await asyncio.gather(*others)
+    assert b"event: response.completed" in received
 
 
 def test_a_client_may_leave_in_the_middle(run, connected, caplog):

@@ -57,7 +57,7 @@ class Connection(asyncio.Protocol):
         return parser
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = PacedTransport(cast(asyncio.Transport, transport), self._catch_up)
+        self.transport = PacedTransport(cast(asyncio.Transport, transport), self._caught_up)
         self.capacity.add(self.transport)
         self._close_in(HEAD_TIMEOUT_S)
 
@@ -142,7 +142,10 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self.transport.resume_writing()
 
-    def _catch_up(self) -> None:
+    def eof_received(self) -> bool:
+        return self.transport.eof_received()
+
+    def _caught_up(self) -> None:
         if self._answering:
             self._answering.client_caught_up()
         self._advance()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from commutator.frontend.formats.reply import Reply
 from commutator.frontend.http.paced_transport import PIECE_BYTES
 from commutator.frontend.http.request import HttpRequest
-from commutator.pipeline.generation import Delta, Generation, Sink
+from commutator.pipeline.generation import Delta, Sink
 
 # Without the last, nginx holds the events back.
 _HEADERS = b"content-type: text/event-stream; charset=utf-8\r\ncache-control: no-cache\r\nx-accel-buffering: no\r\n"
@@ -17,15 +17,16 @@ class EventStream(Sink):
     __slots__ = ("_ends_at_once", "_event", "_headers", "_http", "_opening", "has_output", "reply")
 
     def __init__(
-        self, http: HttpRequest, reply: Reply, generation: Generation, opening: bytes, headers: Callable[[], bytes]
+        self, http: HttpRequest, reply: Reply, opening: bytes, ends_at_once: bool, headers: Callable[[], bytes]
     ) -> None:
+        """With `ends_at_once`, the last delta waits for `end`, so that the two share a write."""
         self._http = http
         self._opening = opening
         self._event = reply.event
         self.reply = reply
         # This is None once the response has started.
         self._headers: Callable[[], bytes] | None = headers
-        self._ends_at_once = generation.ends_with_last_delta
+        self._ends_at_once = ends_at_once
         self.has_output = False
 
     def put(self, delta: Delta) -> bool:

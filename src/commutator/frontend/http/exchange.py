@@ -25,6 +25,8 @@ _ID_HEADERS = (b"x-request-id", b"x-client-request-id")
 _SAFE_ID = re.compile(rb"[!-~]{1,512}")
 # This is nginx's status for a client that left before any answer.
 _CLIENT_LEFT = 499
+# Copying this much into an event takes less time than waiting for a thread may.
+_QUICKLY_COPIED_BYTES = 1 << 20
 METHOD_NOT_ALLOWED = "method_not_allowed"
 # A browser must never show an uploaded file as a page of this origin.
 _DOWNLOAD = b"content-type: application/octet-stream\r\nx-content-type-options: nosniff\r\n"
@@ -70,10 +72,12 @@ class Exchange:
 
     async def send_events(self, reply: Reply, generation: Generation) -> None:
         self.context.streamed = True
-        opening = await offload(reply.repeated_bytes, reply.opening_events, generation)
-        events = self.events = EventStream(self.http, reply, generation, opening, self.start_response)
+        size = reply.repeated_bytes if reply.repeated_bytes > _QUICKLY_COPIED_BYTES else 0
+        opening = await offload(size, reply.opening_events, generation)
+        ends_at_once = generation.ends_with_last_delta and not size
+        events = self.events = EventStream(self.http, reply, opening, ends_at_once, self.start_response)
         usage = await generation.run(events)
-        events.end(await offload(reply.repeated_bytes, reply.closing_events, usage))
+        events.end(await offload(size, reply.closing_events, usage))
 
     def fail(self, error: RequestError, allowed: Iterable[str]) -> None:
         if self.events and self.events.has_output:

@@ -13,7 +13,7 @@ PIECE_BYTES = 256 << 10
 
 
 class PacedTransport:
-    """The methods that a transport has too mean the same here, except that a write after closing is ignored."""
+    """Its methods work like a transport's, except that a write after closing is ignored."""
 
     __slots__ = ("_backlog", "_closing", "_full", "_next_turn", "_on_catching_up", "_transport", "behind")
 
@@ -22,8 +22,10 @@ class PacedTransport:
         self._on_catching_up: Callable[[], None] | None = on_catching_up
         self._backlog: deque[memoryview] = deque()
         self._next_turn: asyncio.Handle | None = None
-        self._full = self._closing = False
-        # The client has not read what it was sent.
+        # The transport has asked for a pause in writing.
+        self._full = False
+        self._closing = False
+        # The transport is full, or there is a backlog. Writers should then wait.
         self.behind = False
 
     def write(self, data: bytes) -> None:
@@ -63,11 +65,11 @@ class PacedTransport:
 
     def _write_some(self) -> None:
         self._next_turn, room = None, PIECE_BYTES
-        while self._backlog and room > 0:
-            if self._transport.is_closing():
-                return
+        while self._backlog and room > 0 and not self._transport.is_closing():
             self._transport.write(piece := self._backlog.popleft())
             room -= len(piece)
+        if self._transport.is_closing():
+            return
         if self._backlog:
             self._schedule()
         elif self._closing:
@@ -84,6 +86,12 @@ class PacedTransport:
     def resume_writing(self) -> None:
         self._full = False
         self._schedule()
+
+    def eof_received(self) -> bool:
+        """Returns whether to stay open for the backlog. A TLS transport cannot be half closed."""
+        if stays_open := bool(self._backlog) and self._transport.can_write_eof():
+            self._closing = True
+        return stays_open
 
     def connection_lost(self) -> None:
         self._backlog.clear()
